@@ -1,0 +1,54 @@
+"""The subcommands of ``python -m chainer_mgpu``.
+
+Each is a module here with ``add_arguments(parser)`` and ``run(args) -> exit code``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+
+from chainer_mgpu import __version__
+from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuError
+
+INTERRUPTED_EXIT_CODE = 130
+
+_COMMANDS = {
+    "doctor": "check this machine, say how to fix it, and prove that training is right on it",
+    "check-data": "check a data folder before training on it",
+    "checkpoint": "look into checkpoints",
+    "bench": "measure training speed on this machine's devices",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand. Returns 0, 1 for a failure or 2 for bad input."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # A pipe on Windows has a legacy encoding, in which a Japanese file name would raise.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+    parser = argparse.ArgumentParser(
+        prog="chainer-mgpu", description="Tools for training Chainer models on several GPUs."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        # Only the chosen module is imported, so the doctor starts whatever else is broken.
+        if argv[:1] == [name]:
+            command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+            command.add_arguments(subparser)
+    args = parser.parse_args(argv)
+
+    try:
+        return command.run(args)
+    except MgpuError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT_EXIT_CODE if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED_EXIT_CODE
