@@ -1,0 +1,67 @@
+"""The worker's side of :class:`chainer_mgpu._runtime.spawn.Worker`."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NamedTuple
+
+
+class Crash(NamedTuple):
+    """A worker's last message: the traceback of the exception that ended it."""
+
+    traceback: str
+
+
+def main(handle: int, parent_pid: int) -> None:
+    # The parent decides what Ctrl-C means; it may want one more step and a checkpoint.
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
+    connection = _open_connection(handle)
+    try:
+        sys.argv[:], cuda = connection.recv()
+        if not cuda:
+            # Chainer then takes CuPy for absent, and its libraries are never loaded.
+            sys.modules.update(dict.fromkeys(("cupy", "cupyx", "cupy_backends")))  # type: ignore[arg-type]
+        target, args = pickle.loads(connection.recv_bytes())
+        target(connection, *args)
+    except BaseException:
+        # If the parent has hung up, that was the cause, and nobody is left to tell.
+        with contextlib.suppress(OSError):
+            connection.send(Crash(traceback.format_exc()))
+            sys.exit(1)
+
+
+if sys.platform == "win32":
+    import _winapi
+
+    def _open_connection(handle: int) -> Any:
+        os.set_handle_inheritable(handle, False)
+        return multiprocessing.connection.PipeConnection(handle)
+
+    def _exit_with_parent(parent_pid: int) -> None:
+        with contextlib.suppress(OSError):  # the parent is gone already
+            parent = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent_pid)
+            _winapi.WaitForSingleObject(parent, _winapi.INFINITE)
+        # A normal exit unloads DLLs, which can wait for ever on a busy device.
+        _winapi.TerminateProcess(_winapi.GetCurrentProcess(), 1)
+
+else:
+
+    def _open_connection(handle: int) -> Any:
+        os.set_inheritable(handle, False)
+        return multiprocessing.connection.Connection(handle)
+
+    def _exit_with_parent(parent_pid: int) -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(0.5)
+        os._exit(1)
