@@ -1,0 +1,173 @@
+"""The flags that the examples share. One left at None takes the script's own default."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from chainer_mgpu.errors import InputError
+
+
+class Workers(NamedTuple):
+    """What ``--workers`` asked for."""
+
+    replicas: str = "auto"
+    loaders: int | None = None
+
+
+def whole_number(low: int = 1, high: int = 2**31 - 1) -> Callable[[str], int]:
+    """An argparse type for an integer from ``low`` to ``high``."""
+
+    def parse(text: str) -> int:
+        try:
+            value = int(text)
+        except ValueError:
+            value = low - 1
+        if not low <= value <= high:
+            limits = f"from {low} to {high}" if value > high else f"of {low} or more"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
+        return value
+
+    return parse
+
+
+def real_number(low: float = 0.0, high: float = math.inf) -> Callable[[str], float]:
+    """An argparse type for a finite number from ``low`` to ``high``."""
+
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and low <= value <= high):
+            limits = f"of {low:g} or more" if math.isinf(high) else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {limits}")
+        return value
+
+    return parse
+
+
+def _workers(text: str) -> Workers:
+    parts = [part.strip().lower() for part in text.split(",")]
+    kinds = [part for part in parts if part in ("auto", "thread", "process")]
+    counts = [part for part in parts if part.isdecimal()]
+    if len(kinds) > 1 or len(counts) > 1 or len(kinds) + len(counts) < len(parts):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not auto, thread, process, a number of data-loading processes, "
+            "or both, as in process,4"
+        )
+    return Workers(
+        kinds[0] if kinds else "auto", whole_number(0, 256)(counts[0]) if counts else None
+    )
+
+
+def _shares(text: str) -> list[float]:
+    return [real_number()(part) for part in text.replace(":", ",").split(",")]
+
+
+def _micro_batch(text: str) -> int | str:
+    return text if text == "auto" else whole_number()(text)
+
+
+class _Steps(argparse.Action):
+    """Takes ``--step 80000 100000`` and ``--step 80000,100000``."""
+
+    def __call__(self, parser: Any, args: Any, values: Any, option_string: Any = None) -> None:
+        try:
+            steps = [whole_number()(part) for part in " ".join(values).replace(",", " ").split()]
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(args, self.dest, sorted(steps))
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds ``--devices`` and its older spellings. :func:`find_devices` reads them."""
+    add = parser.add_argument_group("devices").add_argument
+    add("--devices", "--device", "-d", help="0,1 or cpu,cpu (default: every GPU, else the CPU)")
+    add("--gpu", "-g", metavar="N", help="the same as --devices N; -1 is the CPU")
+    add("--gpu0", metavar="N", help="--gpu0 0 --gpu1 1 is the same as --devices 0,1")
+    add("--gpu1", metavar="N", help="see --gpu0")
+
+
+def find_devices(args: argparse.Namespace) -> list[Any]:
+    """The Chainer devices that the flags name. One that does not exist is refused."""
+    from chainer_mgpu.parallel.devices import parse_devices
+
+    if args.gpu1 is not None and args.gpu0 is None:
+        raise InputError(f"--gpu1 {args.gpu1} needs --gpu0. Or use --devices 0,{args.gpu1}.")
+    pair = args.gpu0 if args.gpu1 is None else f"{args.gpu0},{args.gpu1}"
+    spellings = {"--devices": args.devices, "--gpu": args.gpu, "--gpu0": pair}
+    given = {flag: spec for flag, spec in spellings.items() if spec is not None}
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} each choose the devices. Give only one of them.")
+    return parse_devices(next(iter(given.values()), "auto"), flag="--devices")
+
+
+def add_training_flags(
+    parser: argparse.ArgumentParser, models: Sequence[str], data: str = "a folder of data"
+) -> None:
+    """Adds the flags of every training example. ``data`` is the help of ``--data``."""
+    count = whole_number()
+    add = parser.add_argument_group("what to train").add_argument
+    add("--data", help=f"{data} (default: a small generated set)")
+    add("--model", choices=list(models), help="the network")
+    add("--out", "-o", metavar="DIR", help="results (default: result/<data>-<model>)")
+    add("--resume", "-r", metavar="PATH", help="a checkpoint or a stock snapshot to go on from")
+    add("--seed", type=whole_number(0), default=0, help="of weights and data order (default: 0)")
+
+    group = parser.add_argument_group("schedule (the defaults depend on the model)")
+    length = group.add_mutually_exclusive_group().add_argument
+    length("--iteration", type=count, metavar="N", help="train for N steps")
+    length("--epoch", "-e", type=count, metavar="N", help="train for N passes over the data")
+    add = group.add_argument
+    add("--batchsize", "-b", type=count, metavar="N", help="examples a step, over all devices")
+    add("--lr", type=real_number(), help="the highest learning rate")
+    add(
+        "--step", nargs="*", action=_Steps, metavar="N", help="iterations at which lr drops to 0.1x"
+    )
+    add("--warmup", type=whole_number(0), metavar="N", help="iterations over which lr rises")
+    add("--val-interval", type=count, metavar="N", help="iterations between validations")
+    add("--log-interval", type=count, metavar="N", help="iterations between rows of the log")
+
+    add_device_flags(parser)
+    add = parser.add_argument_group("speed and memory").add_argument
+    add(
+        "--workers",
+        type=_workers,
+        default=Workers(),
+        help="auto, thread or process for the replicas, a number of data-loading processes, "
+        "or both, as in process,4 (default: auto)",
+    )
+    add("--shares", type=_shares, metavar="A,B", help="each device's part of the batch, as in 2,1")
+    add("--micro-batch", type=_micro_batch, metavar="N", help="examples a device at once, or auto")
+    add("--mixed-precision", "--fp16", action="store_true", help="compute in float16")
+    add("--sync-batchnorm", "--sync-bn", action="store_true", help="BatchNorm over all devices")
+    add("--overlap", action="store_true", help="download gradients while backward still runs")
+    add("--mpi", action="store_true", help="one job over the ranks that mpiexec started")
+
+
+def add_image_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds ``--train-split``, ``--val-split``, ``--size`` and ``--pretrained``."""
+    add = parser.add_argument_group("pictures").add_argument
+    add("--train-split", default="train", metavar="NAME", help="(default: train)")
+    add("--val-split", default="val", metavar="NAME", help="(default: val)")
+    add("--size", type=whole_number(16, 4096), metavar="PIXELS", help="side of the network's input")
+    add(
+        "--pretrained",
+        "--pretrained-model",
+        nargs="?",
+        const="imagenet",
+        metavar="SOURCE",
+        help="imagenet (the default where there are such weights), none, a weights file, "
+        "or the --out folder of an earlier run",
+    )
+
+
+def fill_defaults(args: argparse.Namespace, **defaults: Any) -> None:
+    """Sets the flags that were left out. ``--iteration`` and ``--epoch`` count as one flag."""
+    has_length = any(getattr(args, name, None) is not None for name in ("iteration", "epoch"))
+    for name, value in defaults.items():
+        if getattr(args, name) is None and not (has_length and name in ("iteration", "epoch")):
+            setattr(args, name, value)

@@ -1,0 +1,159 @@
+"""Extensions that keep the output folder up to date: settings, log, plots and models."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+from chainer import training
+
+from chainer_mgpu.errors import InputError, MgpuWarning, RunError
+from chainer_mgpu.experiment import outputs
+from chainer_mgpu.experiment.schedule import Schedule
+
+_IDENTITY = ("model", "size", "label_names")  # with any of these changed, it is another model
+
+
+def _serialize_json(serializer: Any, key: str, value: Any) -> Any:
+    """Saves or loads plain data. A stock snapshot has none, and leaves ``value`` as it is."""
+    try:
+        return json.loads(str(serializer(key, json.dumps(value))))
+    except KeyError:
+        return value
+
+
+class Settings(training.Extension):
+    """Writes ``settings.json``, and on a resume compares it with the checkpoint's settings."""
+
+    priority = training.PRIORITY_WRITER + 10  # refuses a wrong run before anything is overwritten
+
+    def __init__(self, settings: Mapping[str, Any], writes: bool) -> None:
+        self._settings = json.loads(json.dumps(settings))
+        self._saved = self._settings
+        self._writes = writes
+
+    def __call__(self, trainer: training.Trainer) -> None:
+        """Nothing changes during a run."""
+
+    def initialize(self, trainer: training.Trainer) -> None:
+        for key in _IDENTITY:
+            before, now = self._saved.get(key), self._settings.get(key)
+            if before != now:
+                raise InputError(
+                    f"The checkpoint to resume in {trainer.out} has {key} {before}, but this run "
+                    f"has {now}. Pass another --out to start afresh."
+                )
+        if self._writes:
+            outputs.write_json(Path(trainer.out, outputs.SETTINGS), self._settings)
+
+    def changes(self) -> list[str]:
+        """The flags that differ from the resumed run's, each as ``--lr 0.1 -> 0.01``."""
+        return [
+            f"--{key.replace('_', '-')} {_spell(self._saved[key])} -> {_spell(now)}"
+            for key, now in self._settings.items()
+            if key not in ("out", "resume") and self._saved.get(key, now) != now
+        ]
+
+    def serialize(self, serializer: Any) -> None:
+        saved = _serialize_json(serializer, "settings", self._settings)
+        if isinstance(serializer, chainer.Deserializer):
+            self._saved = saved
+
+
+def _spell(value: Any) -> str:
+    if value is None or value == []:
+        return "none"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+class Log(training.extensions.LogReport):
+    """Stock's JSON log with the learning rate, and plots drawn from it at each validation."""
+
+    default_name = "LogReport"
+    priority = training.PRIORITY_READER + 10
+
+    def __init__(
+        self, schedule: Schedule, plots: Mapping[str, Sequence[str]], writes: bool
+    ) -> None:
+        super().__init__(trigger=schedule.is_time_to_log, postprocess=self._add_lr, log_name=None)
+        self._schedule = schedule
+        self._plots = plots
+        self._writes = writes
+
+    def _add_lr(self, row: dict[str, Any]) -> None:
+        row["lr"] = self._schedule.lr_at(row["iteration"] - 1)
+
+    def initialize(self, trainer: training.Trainer) -> None:
+        if self.log:  # the file may be in another folder, or ahead of the checkpoint
+            self._write(trainer, draw=self._schedule.is_finished(trainer))
+
+    def __call__(self, trainer: training.Trainer) -> None:
+        super().__call__(trainer)
+        if self._schedule.is_time_to_log(trainer):
+            self._write(trainer, draw=self._schedule.is_time_to_validate(trainer))
+
+    def _write(self, trainer: training.Trainer, draw: bool) -> None:
+        if not self._writes:
+            return
+        try:
+            outputs.write_json(Path(trainer.out, "log"), self.log, ascii_only=True)
+            for name, keys in self._plots.items() if draw else ():
+                _plot(Path(trainer.out, name), self.log, keys)
+        except RunError as error:  # a file left open in a viewer must not end a long run
+            warnings.warn(str(error), MgpuWarning, stacklevel=1)
+
+
+def _plot(path: Path, log: Sequence[Mapping[str, float]], keys: Sequence[str]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4.0), layout="constrained")
+    axes = figure.subplots()
+    for key in keys:
+        points = [(row["iteration"], row[key]) for row in log if key in row]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 60 else "", label=key)
+    axes.set(xlabel="iteration", ylabel=path.stem)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.grid(alpha=0.3)
+    if axes.lines:
+        axes.legend()
+    with outputs.replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:])
+
+
+class Models(training.Extension):
+    """Writes ``model.npz`` at each validation, and ``best_model.npz`` when ``key`` is highest."""
+
+    def __init__(self, link: chainer.Link, key: str, schedule: Schedule, writes: bool) -> None:
+        self.trigger = schedule.is_time_to_validate
+        self.key = key
+        self.best: dict[str, float] | None = None
+        self._link = link
+        self._schedule = schedule
+        self._writes = writes
+
+    def initialize(self, trainer: training.Trainer) -> None:
+        if not self._writes:
+            return
+        if not Path(trainer.out, outputs.BEST_MODEL).exists():
+            self.best = None  # the run was resumed into a new folder
+        if self._schedule.is_finished(trainer):
+            outputs.save_model(Path(trainer.out, outputs.MODEL), self._link)
+
+    def __call__(self, trainer: training.Trainer) -> None:
+        score = trainer.observation.get(self.key, math.nan)
+        score = float(chainer.as_array(score) if isinstance(score, chainer.Variable) else score)
+        names = [outputs.MODEL]
+        if math.isfinite(score) and (self.best is None or score > self.best["score"]):
+            self.best = {"score": score, "iteration": trainer.updater.iteration}
+            names.append(outputs.BEST_MODEL)
+        for name in names if self._writes else ():
+            outputs.save_model(Path(trainer.out, name), self._link)
+
+    def serialize(self, serializer: Any) -> None:
+        self.best = _serialize_json(serializer, "best", self.best)
