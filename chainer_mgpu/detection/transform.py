@@ -1,0 +1,106 @@
+"""Training examples for an SSD. Data workers run this without Chainer, and so without CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chainer_mgpu.detection.augmentation import AUGMENTATIONS, Augmentation
+from chainer_mgpu.detection.coder import BoxCoder
+from chainer_mgpu.errors import InputError
+
+
+class TrainingSet:
+    """A detection data set, augmented and encoded for one SSD.
+
+    An example is ``(img, mb_loc, mb_label)``: ``(3, S, S)`` float32 RGB less the model's mean,
+    ``(K, 4)`` float32 and ``(K,)`` int32. It keeps no reference to the model.
+
+    Args:
+        dataset: A ``DetectionDataset``, whose difficult objects are left out, or any sequence of
+            ChainerCV's ``(img, bbox, label)`` with RGB values from 0 to 255.
+        model: A ChainerCV ``SSD``.
+        augmentation: ``"full"`` (ChainerCV's recipe), ``"light"``, ``"none"``, or an
+            :class:`Augmentation`.
+    """
+
+    def __init__(self, dataset: Any, model: Any, augmentation: str | Augmentation = "full") -> None:
+        if isinstance(augmentation, str):
+            if augmentation not in AUGMENTATIONS:
+                raise InputError(
+                    f"augmentation={augmentation!r} is unknown. Use {', '.join(AUGMENTATIONS)}."
+                )
+            augmentation = AUGMENTATIONS[augmentation]
+        self._dataset = dataset
+        self._augmentation = augmentation
+        self._coder = BoxCoder.of(model)
+        self._size = model.insize
+        self._mean = np.broadcast_to(np.ravel(model.mean), 3).astype(np.float32)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        pixels, bbox, label = self._augmentation(*self._read(index), self._size, self._mean)
+        img = np.ascontiguousarray(pixels.transpose(2, 0, 1), dtype=np.float32)
+        img -= self._mean[:, None, None]
+        return (img, *self._coder.encode(bbox, label))
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if hasattr(self._dataset, "read_pixels"):  # spares the way through float32 and back
+            bbox, label, difficult = self._dataset.annotation(index)
+            return self._dataset.read_pixels(index), bbox[~difficult], label[~difficult]
+        img, bbox, label = self._dataset[index][:3]
+        if img.ndim != 3 or len(img) != 3:
+            raise InputError(
+                f"Example {index} has an image of shape {img.shape}. Give (3, H, W) RGB images."
+            )
+        pixels = np.clip(img, 0, 255).transpose(1, 2, 0).astype(np.uint8, order="C")
+        return pixels, np.reshape(bbox, (-1, 4)).astype(np.float32), np.asarray(label, np.int32)
+
+
+class ValidationSet:
+    """A ``DetectionDataset`` as ``(img, bbox, label, difficult)``, which VOC's metric needs.
+
+    ``img`` is ``(3, H, W)`` uint8 RGB, a quarter of the usual size on its way from a data worker.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        img = self._dataset.read_pixels(index).transpose(2, 0, 1)
+        return (img, *self._dataset.annotation(index))
+
+
+class JoinedDataset:
+    """Several ``DetectionDataset`` objects with the same classes, end to end."""
+
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        self.label_names = datasets[0].label_names
+        self._datasets = datasets
+        self._starts = np.cumsum([0, *map(len, datasets)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read_pixels(self, index: int) -> np.ndarray:
+        dataset, index = self._locate(index)
+        return dataset.read_pixels(index)
+
+    def annotation(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        dataset, index = self._locate(index)
+        return dataset.annotation(index)
+
+    def _locate(self, index: int) -> tuple[Any, int]:
+        part = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._datasets[part], int(index - self._starts[part])
