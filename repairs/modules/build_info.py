@@ -1,0 +1,3 @@
+"""ChainerX's compiled core is not built."""
+
+build_chainerx = False
