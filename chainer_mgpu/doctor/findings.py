@@ -1,0 +1,57 @@
+"""One line of the doctor's report, and the commands that fixes are written with."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+
+class Status(enum.Enum):
+    OK = "ok"
+    WARN = "warn"  # training works, but worse than it could
+    FAIL = "FAIL"
+
+
+class Finding(NamedTuple):
+    status: Status
+    topic: str
+    text: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        line = f"{self.status.value:<5}{self.topic:<15}{self.text}"
+        return f"{line}\n{'':<20}{self.fix}" if self.fix else line
+
+
+def describe_error(error: BaseException) -> str:
+    """The innermost cause on one line: CuPy wraps import errors in a page of general advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+
+
+def pip_command(*arguments: str) -> str:
+    """A command for this very Python, which on Windows is seldom the one on PATH."""
+    words = (sys.executable, "-m", "pip", *arguments)
+    return " ".join(word if re.fullmatch(r"[\w./:\\-]+", word) else f'"{word}"' for word in words)
+
+
+def cuda_requirements(name: str = "") -> list[str]:
+    """The pins of the ``cuda12x`` extra whose names start with `name`."""
+    try:
+        requirements = metadata.requires("chainer-mgpu") or []
+    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return [".[cuda12x]"]
+    pins = [
+        line.partition(";")[0].strip()
+        for line in requirements
+        if "cuda12x" in line.partition(";")[2]
+    ]
+    return [pin for pin in pins if pin.startswith(name)]
+
+
+def format_size(n_bytes: float) -> str:
+    return f"{n_bytes / 2**30:.1f} GiB"
