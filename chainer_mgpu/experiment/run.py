@@ -68,7 +68,7 @@ class Run:
 
         self.updater_options = {
             "devices": self.devices,
-            "workers": self._choose_workers(),
+            "workers": args.workers.replicas,
             "shares": args.shares,
             "micro_batch": args.micro_batch,
             "sync_batchnorm": args.sync_batchnorm,
@@ -82,13 +82,6 @@ class Run:
             if any(device.xp is np for device in self.devices):
                 message = "--mixed-precision is for GPUs. On the CPU it is many times slower."
                 warnings.warn(message, MgpuWarning, stacklevel=2)
-
-    def _choose_workers(self) -> str:
-        if self.args.workers.replicas != "auto":
-            return self.args.workers.replicas
-        from chainer_mgpu.parallel import faster_workers
-
-        return faster_workers(self.devices)
 
     def generate_data(self, write: Callable[[Path], object], what: str) -> Path:
         """Has ``write`` fill a folder inside ``--out``, once, and says that ``what`` is used."""
@@ -208,8 +201,8 @@ class Run:
 
         args = self.args
         devices = ", ".join(describe(device) for device in self.devices)
-        if len(self.devices) > 1:
-            devices += f" ({self.updater_options['workers']} workers)"
+        if args.workers.replicas != "auto":
+            devices += f" ({args.workers.replicas} workers)"
         shares = np.array(args.shares or [1] * len(self.devices))
         sizes = np.diff(np.round(np.cumsum([0, *shares]) / shares.sum() * self.batchsize))
         batch = f"{args.batchsize}, as {' + '.join(str(int(size)) for size in sizes)}"
