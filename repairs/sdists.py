@@ -169,3 +169,11 @@ def _login(url: str, index: str) -> str | None:
 
 def _without_login(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", url, count=1)
+
+
+if __name__ == "__main__":  # python -m repairs.sdists FOLDER, for a set-up with no network
+    try:
+        for each in SDISTS:
+            Path(sys.argv[1], each.filename).write_bytes(fetch(each, read_pip_settings()))
+    except BuildError as failure:
+        sys.exit(str(failure))

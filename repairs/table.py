@@ -79,6 +79,13 @@ REPAIRS = (
         r"\1\2.lower() not in ('n', 'no', 'f', 'false', 'off', '0')",
     ),
     Repair(
+        "Python 3.12 warns that extracting without a filter lets an archive write anywhere.",
+        "chainercv/utils/download.py",
+        r"(?m)^( +)(?=t\.extractall)",
+        r"\1t.extraction_filter = getattr(tarfile, 'data_filter', None)\n\1",
+        count=2,
+    ),
+    Repair(
         "mock is part of the standard library now.",
         "chainer/testing/*.py",
         r"(?m)^    import mock$",

@@ -1,0 +1,123 @@
+"""What every batch file runs: ``launch.py TASK [ARGUMENT...]``.
+
+Like run.py, which it starts, it needs only the standard library of Python 3.7 or later.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT))
+
+import run  # noqa: E402
+from windows.launcher import desktop, supervisor  # noqa: E402
+
+TASKS = {
+    "setup": ["--setup"],
+    "doctor": ["-m", "chainer_mgpu", "doctor"],
+    "run_tests": ["-m", "pytest"],
+    "train_ssd": [str(ROOT / "examples/ssd/train.py")],
+    "train_classifier": [str(ROOT / "examples/classifier/train.py")],
+    "predict_ssd": [str(ROOT / "examples/ssd/predict.py")],
+    "predict_classifier": [str(ROOT / "examples/classifier/predict.py")],
+}
+# Tells launch.bat to end cmd, which would run the part of a dropped name after "&" as a command.
+CLOSE_WINDOW_EXIT_CODE = 251
+TRAINING_HELP = """
+added by the batch file:
+  DIR                   as the first argument, the same as --data DIR
+  --restarts N          after a crash, go on from the last checkpoint, at most N times
+"""
+
+
+class UsageError(Exception):
+    """The arguments cannot be used."""
+
+
+def main(task: str, arguments: list[str]) -> int:
+    command_line = os.environ.pop("CHAINER_MGPU_CMD_LINE", "")
+    started_for_task = find_own_arguments(command_line, task)
+    own_window = started_for_task is not None and desktop.owns_console()
+    dropped = recover_dropped(started_for_task or "") if own_window else []
+    arguments = dropped or arguments
+    # Explorer starts a batch file in whatever folder it likes, C:\Windows\System32 included.
+    if task == "run_tests" or (own_window and all(map(os.path.isabs, arguments))):
+        os.chdir(ROOT)
+    try:
+        code = run_task(task, arguments)
+    except (UsageError, OSError) as error:
+        run.say(f"error: {error}")
+        code = run.BAD_INPUT_EXIT_CODE
+    if own_window:
+        desktop.wait_for_user()
+    return CLOSE_WINDOW_EXIT_CODE if dropped else code
+
+
+def find_own_arguments(command_line: str, task: str) -> str | None:
+    """The raw arguments, if cmd was started just to run this task, as Explorer starts it."""
+    match = re.search(rf'(?i) /c +"".*?\b{task}\.bat"(.*)"\s*$', command_line)
+    return match.group(1) if match else None
+
+
+def recover_dropped(raw_arguments: str) -> list[str]:
+    """Dropped paths that cmd has cut short: Explorer quotes a name only if it has a space."""
+    words = re.findall(r'"[^"]*"|[^ "]+', raw_arguments)
+    paths = [word.strip('"') for word in words]
+    damaged = any(re.search("[&^]", word) for word in words if not word.startswith('"'))
+    return paths if damaged and all(map(os.path.exists, paths)) else []
+
+
+def run_task(task: str, arguments: list[str]) -> int:
+    interrupts = run.leave_interrupts_to_children()
+    if arguments:  # in "D:\my data\" the backslash has escaped the quote
+        arguments = [*arguments[:-1], re.sub(r'^([^"]*)"$', r"\1", arguments[-1])]
+    run_py = [sys.executable, str(ROOT / "run.py")]
+    if task == "setup" and arguments[:1] in (["--download"], ["--help"], ["-h"]):
+        return subprocess.call([*run_py, *arguments])
+    command = [*run_py, *TASKS[task]]
+    if task.startswith("predict"):
+        arguments = add_latest_model(task, arguments)
+    if not task.startswith("train"):
+        return subprocess.call([*command, *arguments])
+    if {"-h", "--help"} & set(arguments):
+        code = subprocess.call([*command, "--help"])
+        print(TRAINING_HELP)
+        return code
+
+    restarts, arguments = take_restarts(arguments)
+    if arguments and not arguments[0].startswith("-"):
+        arguments = ["--data", *arguments]
+    with desktop.keep_awake():
+        return supervisor.supervise(
+            [*command, *arguments], ROOT / "logs", task, restarts, interrupts
+        )
+
+
+def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
+    """Split ``--restarts N`` off the script's own arguments."""
+    restarts, rest = 0, []
+    words = iter(arguments)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name != "--restarts":
+            rest.append(word)
+            continue
+        value = value if equals else next(words, "")
+        if not value.isdecimal():
+            raise UsageError(f"--restarts {value!r}: give a whole number, as in --restarts 5.")
+        restarts = int(value)
+    return restarts, rest
+
+
+def add_latest_model(task: str, arguments: list[str]) -> list[str]:
+    return arguments
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], sys.argv[2:]))
