@@ -9,8 +9,9 @@ from __future__ import annotations
 from chainer_mgpu.doctor import cards, libraries, packages
 from chainer_mgpu.doctor.cudnn import prepare_gpus
 from chainer_mgpu.doctor.findings import Status
+from chainer_mgpu.errors import InputError
 
-__all__ = ["explain_no_gpu", "prepare_gpus"]
+__all__ = ["explain_no_gpu", "prepare_gpus", "require_chainer"]
 
 
 def explain_no_gpu() -> str:
@@ -20,3 +21,10 @@ def explain_no_gpu() -> str:
             if finding.status is Status.FAIL:
                 return f"{finding.text} {finding.fix}"
     return "CUDA could not be started. Run `python -m chainer_mgpu doctor` to find out why."
+
+
+def require_chainer() -> None:
+    """Raise :class:`InputError`, with the cause and the fix, if Chainer cannot be imported."""
+    finding = packages.check_import("Chainer")
+    if finding.status is Status.FAIL:
+        raise InputError(f"{finding.text} {finding.fix}") from None
