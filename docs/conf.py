@@ -1,0 +1,17 @@
+"""Sphinx settings. Build with: python -m sphinx -W docs docs/_build"""
+
+from chainer_mgpu import __version__
+
+project = "chainer-mgpu"
+author = "The chainer-mgpu contributors"
+copyright = f"2026, {author}"
+release = version = __version__
+
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+default_role = "literal"  # docstrings write an argument as `name`
+highlight_language = "text"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False  # Chainer's refer to pages that this manual lacks
+html_theme_options = {"page_width": "1100px"}
