@@ -4,6 +4,7 @@ from chainer_mgpu.experiment.command import ArgumentParser, main
 from chainer_mgpu.experiment.flags import (
     add_device_flags,
     add_image_flags,
+    add_inference_flags,
     add_training_flags,
     fill_defaults,
     find_devices,
@@ -11,6 +12,7 @@ from chainer_mgpu.experiment.flags import (
     whole_number,
 )
 from chainer_mgpu.experiment.outputs import find_data, find_weights, read_settings, save_model
+from chainer_mgpu.experiment.ranks import join_ranks, share_of_batch
 from chainer_mgpu.experiment.run import Run
 from chainer_mgpu.experiment.schedule import Schedule
 
@@ -20,14 +22,17 @@ __all__ = [
     "Schedule",
     "add_device_flags",
     "add_image_flags",
+    "add_inference_flags",
     "add_training_flags",
     "fill_defaults",
     "find_data",
     "find_devices",
     "find_weights",
+    "join_ranks",
     "main",
     "read_settings",
     "real_number",
     "save_model",
+    "share_of_batch",
     "whole_number",
 ]

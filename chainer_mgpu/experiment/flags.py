@@ -165,6 +165,16 @@ def add_image_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_inference_flags(parser: argparse.ArgumentParser, batchsize: int = 32) -> None:
+    """Adds the trained model (``result``, ``--best``), the batch, the workers and the devices."""
+    add = parser.add_argument
+    add("result", help="the --out folder of train.py, or a model or checkpoint in it")
+    add("--best", action="store_true", help="use best_model.npz instead of model.npz")
+    add("--batchsize", "-b", type=whole_number(), default=batchsize, metavar="N")
+    add("--workers", type=whole_number(0, 256), metavar="N", help="data-loading processes")
+    add_device_flags(parser)
+
+
 def fill_defaults(args: argparse.Namespace, **defaults: Any) -> None:
     """Sets the flags that were left out. ``--iteration`` and ``--epoch`` count as one flag."""
     has_length = any(getattr(args, name, None) is not None for name in ("iteration", "epoch"))

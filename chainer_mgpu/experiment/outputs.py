@@ -95,7 +95,8 @@ def generate_once(out: Path, write: Callable[[Path], object]) -> Path:
     return folder
 
 
-def _folder_of(result: str | os.PathLike[str]) -> Path:
+def folder_of(result: str | os.PathLike[str]) -> Path:
+    """The output folder, given that folder or a file in it."""
     return Path(result).parent if Path(result).is_file() else Path(result)
 
 
@@ -104,7 +105,7 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
 
     ``needs`` names the keys without which the folder is refused.
     """
-    path = _folder_of(result) / SETTINGS
+    path = folder_of(result) / SETTINGS
     try:
         settings = json.loads(path.read_bytes())  # finds the encoding, should an editor change it
     except OSError as error:
@@ -138,4 +139,4 @@ def find_weights(result: str | os.PathLike[str], best: bool = False) -> Path:
 def find_data(result: str | os.PathLike[str]) -> str:
     """The data that the run in ``result`` trained on."""
     data = read_settings(result, needs=["data"])["data"]
-    return str(_folder_of(result) / GENERATED_DATA) if data is None else data
+    return str(folder_of(result) / GENERATED_DATA) if data is None else data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -48,7 +49,8 @@ class Progress(training.Extension):
             initial=trainer.updater.iteration,
             bar_format="{percentage:3.0f}% |{bar}| {n}/{total}{postfix}",
             file=sys.stdout,
-            disable=None,  # in a file, the table's last two columns say the same
+            # In a file, the last two columns say the same. A launcher may pipe to a terminal.
+            disable=False if os.environ.get("TTY_COMPATIBLE") == "1" else None,
             leave=False,
             dynamic_ncols=True,
         )

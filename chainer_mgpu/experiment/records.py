@@ -14,9 +14,11 @@ from chainer import training
 
 from chainer_mgpu.errors import InputError, MgpuWarning, RunError
 from chainer_mgpu.experiment import outputs
+from chainer_mgpu.experiment.figures import drawing
 from chainer_mgpu.experiment.schedule import Schedule
 
-_IDENTITY = ("model", "size", "label_names")  # with any of these changed, it is another model
+# With any of these changed, the saved weights would mean something else.
+_IDENTITY = ("model", "size", "label_names", "alphabet")
 
 
 def _serialize_json(serializer: Any, key: str, value: Any) -> Any:
@@ -109,21 +111,17 @@ class Log(training.extensions.LogReport):
 
 
 def _plot(path: Path, log: Sequence[Mapping[str, float]], keys: Sequence[str]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 4.0), layout="constrained")
-    axes = figure.subplots()
-    for key in keys:
-        points = [(row["iteration"], row[key]) for row in log if key in row]
-        if points:
-            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 60 else "", label=key)
-    axes.set(xlabel="iteration", ylabel=path.stem)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.grid(alpha=0.3)
-    if axes.lines:
-        axes.legend()
-    with outputs.replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:])
+    with drawing(path, (6.4, 4.0)) as axes:
+        for key in keys:
+            points = [(row["iteration"], row[key]) for row in log if key in row]
+            if points:
+                marker = "." if len(points) < 60 else ""
+                axes.plot(*zip(*points, strict=True), marker=marker, label=key)
+        axes.set(xlabel="iteration", ylabel=path.stem)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend()
 
 
 class Models(training.Extension):

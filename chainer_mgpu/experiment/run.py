@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
 import random
 import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +17,7 @@ from chainer import training
 import chainer_mgpu as mgpu
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.errors import InputError, MgpuWarning
-from chainer_mgpu.experiment import flags, outputs, records
+from chainer_mgpu.experiment import flags, outputs, ranks, records
 from chainer_mgpu.experiment.progress import Progress
 from chainer_mgpu.experiment.schedule import Schedule
 
@@ -40,17 +38,10 @@ class Run:
 
     def __init__(self, args: argparse.Namespace, data_name: str = "shapes") -> None:
         self.args = args
-        self.comm = mgpu.mpi.world() if args.mpi else _refuse_unasked_ranks()
+        self.comm = ranks.join_ranks(args)
         self._rank, self._n_ranks = (self.comm.rank, self.comm.size) if args.mpi else (0, 1)
         self.is_main = self._rank == 0
-        if not self.is_main:
-            sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
-        if args.batchsize < self._n_ranks:
-            raise InputError(
-                f"--batchsize {args.batchsize} is shared by {self._n_ranks} ranks. "
-                f"Use --batchsize {self._n_ranks} or more."
-            )
-        self.batchsize = len(range(self._rank, args.batchsize, self._n_ranks))
+        self.batchsize = ranks.share_of_batch(args.batchsize, self.comm)
 
         self.devices = flags.find_devices(args)
         if args.shares is not None and (len(args.shares) != len(self.devices) or 0 in args.shares):
@@ -224,24 +215,21 @@ class Run:
         trainer.extend(checkpointer)
 
     def train(self, trainer: training.Trainer) -> None:
-        """Runs the trainer and says where the results are, or that nothing was left to do."""
+        """Runs the trainer and says where the results are."""
         out = outputs.make_folder(self.args.out)
         trainer.run(show_loop_exception_msg=False)
         iteration = trainer.updater.iteration
-        state = "Finished" if iteration > self._first_iteration else "This run has already finished"
-        print(f"\n{state} at iteration {iteration}. The model is {out / outputs.MODEL}.")
+        has_trained = iteration > self._first_iteration  # if not, the checkpointer has said so
+        if has_trained:
+            length = "--iteration" if self.args.epoch is None else "--epoch"
+            print(
+                f"\nFinished at iteration {iteration}. To go on, raise {length}. "
+                "To start afresh, pass another --out."
+            )
+        print(f"The model is {out / outputs.MODEL}.")
         best = self._models.best
         if best is not None:
             print(
                 f"The highest {self._models.key} was {best['score']:.4g}, at iteration "
                 f"{best['iteration']}: {out / outputs.BEST_MODEL}."
             )
-        length = "--iteration" if self.args.epoch is None else "--epoch"
-        print(f"To go on, raise {length}. To start afresh, delete {out} or pass another --out.")
-
-
-def _refuse_unasked_ranks() -> None:
-    """Without ``--mpi``, the processes of ``mpiexec`` would each train alone into one folder."""
-    for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
-        if os.environ.get(name, "1") != "1":
-            raise InputError(f"mpiexec started {os.environ[name]} ranks. Add --mpi to join them.")

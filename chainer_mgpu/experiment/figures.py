@@ -1,0 +1,48 @@
+"""Plots in which a user's class names stay text, in any script."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from chainer_mgpu.experiment.outputs import replacing
+
+_LONGEST_NAME = 24
+
+
+def shorten(name: str) -> str:
+    """``name``, cut so that it leaves room for the plot."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
+@contextlib.contextmanager
+def drawing(path: Path, inches: tuple[float, float], names: Sequence[str] = ()) -> Iterator[Any]:
+    """Gives the axes of a figure that is then saved to ``path``, in a font that has ``names``."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    style = {"text.parse_math": False, "text.usetex": False, "font.family": _families(names)}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the font search has said so once
+        figure = Figure(figsize=inches, layout="constrained")
+        yield figure.subplots()
+        with replacing(path) as file:
+            figure.savefig(file, format=path.suffix[1:])
+
+
+def _families(names: Sequence[str]) -> list[str]:
+    text = "".join(names)
+    if text.isascii():
+        return ["DejaVu Sans"]
+    from matplotlib import font_manager
+
+    from chainer_mgpu.data.fonts import find_font
+
+    path = find_font(text)
+    if path is None:
+        return ["DejaVu Sans"]
+    font_manager.fontManager.addfont(path)
+    return ["DejaVu Sans", font_manager.FontProperties(fname=path).get_name()]
