@@ -78,12 +78,15 @@ else:
 
     def _create(token: str, nbytes: int) -> _Mapped:
         owner = os.getpid()
-        anonymous = hasattr(os, "memfd_create")
-        if anonymous:
+        anonymous = os.path.isdir("/proc/self/fd")
+        if anonymous and hasattr(os, "memfd_create"):
             descriptor = os.memfd_create(token)
-            path = f"/proc/{owner}/fd/{descriptor}"
-        else:
+        else:  # macOS, or a Python built for an old C library
             descriptor, path = tempfile.mkstemp(prefix=token)
+            if anonymous:
+                os.unlink(path)
+        if anonymous:
+            path = f"/proc/{owner}/fd/{descriptor}"
 
         def withdraw() -> None:
             os.close(descriptor)

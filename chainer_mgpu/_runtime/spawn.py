@@ -7,12 +7,14 @@ value through cloudpickle, so lambdas, closures and scripts with no main guard a
 from __future__ import annotations
 
 import contextlib
+import io
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,10 +35,37 @@ class WorkerDied(RunError):
     """A worker process ended while it was still needed."""
 
 
-def dumps(obj: Any, what: str) -> bytes:
+def dumps(obj: Any, what: str, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
     """Pickle ``obj`` for a worker; ``what`` names it in the error if that cannot be done."""
+    file = io.BytesIO()
+    _dump(obj, what, _Pickler(file, buffer_callback=buffer_callback))
+    return file.getvalue()
+
+
+def pickled_size(obj: Any, what: str) -> int:
+    """Return how many bytes :func:`dumps` would give, without holding them."""
+    sizes = []
+    counter = types.SimpleNamespace(write=lambda data: sizes.append(memoryview(data).nbytes))
+    _dump(obj, what, _Pickler(counter))
+    return sum(sizes)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of functions sent by value, which tracebacks need."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            return _rebuild_code, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
+        return super().reducer_override(obj)
+
+
+def _rebuild_code(build: Any, arguments: tuple[Any, ...], filename: str) -> types.CodeType:
+    return build(*arguments).replace(co_filename=filename)
+
+
+def _dump(obj: Any, what: str, pickler: _Pickler) -> None:
     try:
-        return cloudpickle.dumps(obj)
+        pickler.dump(obj)
     except MemoryError:
         raise
     except Exception as error:
@@ -104,6 +133,8 @@ class Worker:
 
     def close(self, grace: float = 2.0) -> None:
         """Hang up, give the worker ``grace`` seconds to end, then kill it. Safe to repeat."""
+        if not self._kill.alive:  # also at exit, when a __del__ may find the modules gone
+            return
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)

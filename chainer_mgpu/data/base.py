@@ -1,0 +1,36 @@
+"""What the data sets share."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from typing import Any
+
+import numpy as np
+
+
+class Dataset(abc.ABC):
+    """Indexes like Chainer's ``DatasetMixin``, without making each worker import Chainer."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def get_example(self, i: int) -> Any: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = list(range(len(self))[index])
+        if isinstance(index, list) or np.ndim(index) == 1:
+            return [self[i] for i in index]
+        return self.get_example(self._position(index))
+
+    def _position(self, index: int) -> int:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no example {index} in a data set of {len(self)}.")
+        return operator.index(index) % len(self)
+
+
+def to_img(pixels: np.ndarray) -> np.ndarray:
+    """``(height, width, 3)`` uint8 to ChainerCV's ``(3, height, width)`` float32, 0 to 255."""
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32)

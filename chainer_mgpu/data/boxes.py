@@ -1,0 +1,144 @@
+"""Boxes as a file gives them, and their way to clean ``(y_min, x_min, y_max, x_max)`` arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from chainer_mgpu.data.images import TURNS, Header
+from chainer_mgpu.data.problems import Problems, quote
+
+_SLACK = 1.001  # pixels past the edge that tools' rounding and counting from 0 or 1 explain
+_SMALLEST_SIDE = 0.01  # pixels; float32 still tells the two edges apart
+
+
+class Box(NamedTuple):
+    """One box in its file's own numbers. ``place`` says where it stands, such as ``line 3``."""
+
+    place: str
+    name: str
+    xmin: float
+    ymin: float
+    xmax: float
+    ymax: float
+    difficult: bool = False
+
+    @classmethod
+    def around(
+        cls,
+        place: str,
+        name: str,
+        xs: Sequence[float],
+        ys: Sequence[float],
+        difficult: bool = False,
+    ) -> Box:
+        """The box that encloses a polygon."""
+        if not all(map(math.isfinite, (*xs, *ys))):
+            return cls(place, name, *[math.nan] * 4, difficult)  # type: ignore[arg-type]
+        return cls(place, name, min(xs), min(ys), max(xs), max(ys), difficult)
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    """What one annotation says of one image.
+
+    Attributes:
+        source: The annotation, for messages.
+        size: The ``(height, width)`` that it states, if any.
+        origin: The coordinate of the top left corner: 1 in Pascal VOC.
+        relative: Whether coordinates are fractions of the image's size, as in YOLO.
+    """
+
+    image: str
+    source: str
+    boxes: list[Box]
+    tags: frozenset[str] = frozenset()
+    size: tuple[int, int] | None = None
+    origin: int = 0
+    relative: bool = False
+
+
+def stated_size(height: object, width: object) -> tuple[int, int] | None:
+    """Tools write 0, nothing or nonsense when they do not know the size."""
+    try:
+        size = round(float(height)), round(float(width))  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return size if min(size) > 0 else None
+
+
+def proven_frame(record: Record, header: Header) -> str | None:
+    """Whether a turned photo was labelled ``stored`` or ``upright``, if the record shows it."""
+    sizes = {"stored": header.stored_size, "upright": header.upright_size}
+    if record.relative or sizes["stored"] == sizes["upright"]:
+        return None
+    reach = [(box.ymax - _SLACK, box.xmax - _SLACK) for box in record.boxes]
+    stated = [frame for frame, size in sizes.items() if size == record.size]
+    fitting = [f for f, (h, w) in sizes.items() if all(y <= h and x <= w for y, x in reach)]
+    # The boxes outrank the size, which converters often take from the stored image.
+    return fitting[0] if len(fitting) == 1 else next(iter(stated), None)
+
+
+def to_arrays(
+    record: Record, header: Header, frame: str, numbers: Mapping[str, int], problems: Problems
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return ``(R, 4)`` float32 boxes on the upright image, int32 labels and difficult flags."""
+    height, width = header.stored_size if frame == "stored" else header.upright_size
+    if record.size not in (None, header.stored_size, header.upright_size) and record.boxes:
+        assert record.size is not None
+        problems.note(
+            f"{record.source}: gives the size {record.size[1]}x{record.size[0]}, but the image is "
+            f"{width}x{height}. The boxes were used unscaled; if the image was resized or turned "
+            "after labelling, put back the original."
+        )
+    rows, kept = [], []
+    for box in record.boxes:
+        row, fault = _fit(box, record, height, width)
+        if fault:
+            outcome = "clipped" if row else "skipped"
+            where = f"{record.source}, {box.place} ({quote(box.name)})"
+            problems.note(f"{where}: {fault}. The box was {outcome}.")
+        if row:
+            rows.append(row)
+            kept.append(box)
+    bbox = np.array(rows, np.float64).reshape(-1, 4)
+    if frame == "stored":
+        bbox = _turn_upright(bbox, header)
+    label = np.array([numbers[box.name] for box in kept], np.int32)
+    return bbox.astype(np.float32), label, np.array([box.difficult for box in kept], bool)
+
+
+def _fit(box: Box, record: Record, height: int, width: int) -> tuple[list[float], str]:
+    """Return the part of a box that lies in the image, if any, and what was wrong with it."""
+    scales = (height, width) * 2 if record.relative else (1,) * 4
+    given = (box.ymin, box.xmin, box.ymax, box.xmax)
+    edges = [value * scale - record.origin for value, scale in zip(given, scales, strict=True)]
+    if not all(map(math.isfinite, edges)):
+        return [], "a coordinate is not a finite number"
+    if box.xmin > box.xmax:
+        return [], f"xmin {box.xmin:g} is right of xmax {box.xmax:g}"
+    if box.ymin > box.ymax:
+        return [], f"ymin {box.ymin:g} is below ymax {box.ymax:g}"
+    inside = [min(max(e, 0), top) for e, top in zip(edges, (height, width) * 2, strict=True)]
+    if min(inside[2] - inside[0], inside[3] - inside[1]) < _SMALLEST_SIDE:
+        if min(edges[2] - edges[0], edges[3] - edges[1]) < _SMALLEST_SIDE:
+            return [], "it has no area"
+        return [], f"it lies outside the {width}x{height} image"
+    excess = max(abs(a - b) for a, b in zip(edges, inside, strict=True))
+    if excess > _SLACK:
+        return inside, f"it sticks {excess:.4g} pixels out of the {width}x{height} image"
+    return inside, ""
+
+
+def _turn_upright(bbox: np.ndarray, header: Header) -> np.ndarray:
+    transpose, *flips = TURNS[header.orientation]
+    if transpose:
+        bbox = bbox[:, [1, 0, 3, 2]]
+    for axis, flip in enumerate(flips):
+        if flip:
+            bbox[:, [axis, axis + 2]] = header.upright_size[axis] - bbox[:, [axis + 2, axis]]
+    return np.ascontiguousarray(bbox)

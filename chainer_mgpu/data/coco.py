@@ -1,0 +1,201 @@
+"""COCO JSON: one file for a split, or one for everything."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from typing import Any
+
+from chainer_mgpu.data import limits
+from chainer_mgpu.data.boxes import Box, Record, stated_size
+from chainer_mgpu.data.problems import Problems, quote
+from chainer_mgpu.data.splits import split_tags, usual_split
+from chainer_mgpu.data.text import clean, decode, read_bytes, to_number, unreadable, whole_number
+from chainer_mgpu.data.tree import Tree, stem
+from chainer_mgpu.errors import InputError
+
+_OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
+
+
+def find_files(tree: Tree) -> list[str]:
+    files = [path for path in tree.files(".json") if _may_be_coco(tree, path)]
+    return [path for path in files if not stem(path).lower().startswith(_OTHER_TASKS)] or files
+
+
+def read(tree: Tree, files: list[str], problems: Problems) -> tuple[list[Record], list[str]]:
+    """Return the records, and the class names in the order of their ids."""
+    records: list[Record] = []
+    names: list[str] = []
+    # Ids may differ between files, so classes are matched by name; the training file leads.
+    for path in sorted(files, key=lambda path: "train" not in _tags(tree, path)):
+        with problems.collecting():
+            content = _parse(tree, path)
+            if "annotations" not in content and len(files) > 1:
+                problems.note(f'{tree.show(path)}: has no "annotations". It was left out.')
+                continue
+            categories = _categories(content, tree.show(path))
+            found = _records(tree, path, content, categories, problems)
+            # Roboflow adds the project's name as a category that is only the others' parent.
+            parents = {_text(item.get("supercategory")) for item in content["categories"]}
+            parents -= {_text(c.get("name")) for c in content["categories"] if _is_own_parent(c)}
+            parents -= {box.name for record in found for box in record.boxes}
+            names += [name for name in categories.values() if name not in parents]
+            records += found
+    return records, names
+
+
+def _may_be_coco(tree: Tree, path: str) -> bool:
+    """Look at both ends of the file, as one list may fill most of it."""
+    try:
+        with open(path, "rb") as file:
+            ends = file.read(65536)
+            file.seek(max(file.seek(0, 2) - 65536, len(ends)))
+            ends = (ends + file.read()).replace(b"\0", b"")
+    except OSError as error:
+        raise unreadable(tree.show(path), error) from error
+    named = re.search("instances|annotations|coco", stem(path).lower()) is not None
+    keys = re.search(rb'"(images|annotations)"\s*:\s*\[|"category_id"', ends)
+    if ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"["):
+        return False  # a detector's results, or another tool's export
+    return named or keys is not None
+
+
+def _parse(tree: Tree, path: str) -> dict[str, Any]:
+    shown = tree.show(path)
+    try:
+        text = decode(read_bytes(path, limits.COCO_BYTES, shown), shown)
+        content = json.loads(text, object_hook=_drop_masks, strict=False)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{shown}: is not valid JSON ({error}). Export it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f'{shown}: is not a COCO file with "images". Export it as COCO JSON.')
+    return content
+
+
+def _drop_masks(item: dict[str, Any]) -> dict[str, Any]:
+    """Masks are most of a COCO file, and would be most of the memory."""
+    if item.get("bbox"):
+        item.pop("segmentation", None)
+    return item
+
+
+def _items(content: dict[str, Any], key: str, shown: str) -> list[dict[str, Any]]:
+    items = content.get(key)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise InputError(f'{shown}: needs a list of objects under "{key}". Export it as COCO JSON.')
+    return items
+
+
+def _by_id(content: dict[str, Any], key: str, field: str, shown: str) -> dict[int | str, Any]:
+    found: dict[int | str, Any] = {}
+    for number, item in enumerate(_items(content, key, shown), 1):
+        where = f'{shown}, entry {number} of "{key}"'
+        if not (_text(item.get("id")) and _text(item.get(field))):
+            raise InputError(f'{where}: needs an "id" and a "{field}". Fill them in.')
+        if found.setdefault(_id(item["id"]), item)[field] != item[field]:
+            raise InputError(
+                f"{where}: the id {quote(item['id'])} is used twice. Give each entry its own id."
+            )
+    return found
+
+
+def _categories(content: dict[str, Any], shown: str) -> dict[int | str, str]:
+    found = _by_id(content, "categories", "name", shown)
+    ids = sorted(found, key=lambda key: (isinstance(key, str), key))
+    return {key: _text(found[key]["name"]) for key in ids}
+
+
+def _records(
+    tree: Tree,
+    path: str,
+    content: dict[str, Any],
+    categories: dict[int | str, str],
+    problems: Problems,
+) -> list[Record]:
+    shown, tags = tree.show(path), _tags(tree, path)
+    images = _by_id(content, "images", "file_name", shown)
+    boxes: dict[int | str, list[Box]] = {key: [] for key in images}
+    for number, item in enumerate(_items(content, "annotations", shown), 1):
+        place = f"annotation {number}"
+        with problems.collecting():
+            image_id, category_id = _id(item.get("image_id")), _id(item.get("category_id"))
+            if category_id not in categories:
+                raise InputError(
+                    f"{shown}, {place}: the category_id {quote(item.get('category_id'))} is not "
+                    'in "categories". Add it there.'
+                )
+            if image_id not in boxes:
+                problems.note(
+                    f"{shown}, {place}: the image_id {quote(item.get('image_id'))} is not in "
+                    '"images". The box was skipped.'
+                )
+            elif box := _box(item, shown, place, categories[category_id]):
+                boxes[image_id].append(box)
+            else:
+                problems.note(f'{shown}, {place}: has no "bbox". It was skipped.')
+    _refuse_fractions([box for found in boxes.values() for box in found], shown)
+    records = []
+    for key, item in images.items():
+        name = str(item["file_name"])
+        source = f"{shown}, image {quote(posixpath.basename(name))}"
+        with problems.collecting():
+            if image := tree.find_image(name, path):
+                size = stated_size(item.get("height"), item.get("width"))
+                records.append(Record(image, source, boxes[key], tags, size))
+            else:
+                problems.note(f"{source}: the image is missing. It was left out.")
+    return records
+
+
+def _box(item: dict[str, Any], shown: str, place: str, name: str) -> Box | None:
+    where = f"{shown}, {place}"
+    crowd = any(item.get(key) in (1, "1", "true") for key in ("iscrowd", "ignore"))
+    bbox, polygons = item.get("bbox"), item.get("segmentation")
+    if bbox:
+        if not isinstance(bbox, list) or len(bbox) != 4:
+            raise InputError(f'{where}: "bbox" is {quote(bbox)}. Write [x, y, width, height].')
+        x, y, width, height = (to_number(value, where) for value in bbox)
+        return Box(place, name, x, y, x + width, y + height, crowd)
+    if isinstance(polygons, list) and all(isinstance(part, list) for part in polygons):
+        values = [to_number(value, where) for part in polygons for value in part]
+        if len(values) >= 4:
+            return Box.around(place, name, values[::2], values[1::2], crowd)
+    return None
+
+
+def _refuse_fractions(boxes: list[Box], shown: str) -> None:
+    if (
+        boxes
+        and all(box.xmax <= 1.01 and box.ymax <= 1.01 for box in boxes)
+        and any(0 < box.xmax - box.xmin < 1 for box in boxes)
+    ):
+        raise InputError(
+            f"{shown}: every box lies between 0 and 1, but COCO counts pixels. "
+            "Multiply them by the image's width and height."
+        )
+
+
+def _tags(tree: Tree, path: str) -> frozenset[str]:
+    name = re.sub(r"(?i)^(instances|annotations?)[_-]", "", stem(path))
+    if usual_split(name, anywhere=True):
+        return split_tags(name, anywhere=True)
+    return tree.tags(path) or (split_tags(name) if name != stem(path) else frozenset())
+
+
+def _is_own_parent(category: dict[str, Any]) -> bool:
+    return category.get("name") == category.get("supercategory")
+
+
+def _text(value: object) -> str:
+    return clean(str(value)) if isinstance(value, str | int | float) else ""
+
+
+def _id(value: object) -> int | str:
+    """``3``, ``3.0`` and ``"3"`` are one id."""
+    if type(value) is int:
+        return value
+    number = whole_number(_text(value))
+    return _text(value) if number is None else number

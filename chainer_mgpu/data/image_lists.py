@@ -1,0 +1,52 @@
+"""Text files that name the images of a split: VOC's ImageSets and Darknet's ``train.txt``."""
+
+from __future__ import annotations
+
+import collections
+import posixpath
+import re
+from collections.abc import Iterator
+
+from chainer_mgpu.data import limits
+from chainer_mgpu.data.problems import Problems, quote
+from chainer_mgpu.data.splits import split_tags, usual_split
+from chainer_mgpu.data.text import content_lines
+from chainer_mgpu.data.tree import Tree, stem
+from chainer_mgpu.errors import InputError
+
+_IMAGE_SETS = re.compile(r"(?i)/imagesets(/main)?/[^/]+$")
+
+
+def find_lists(tree: Tree) -> dict[str, frozenset[str]]:
+    """Return each list with the split that it stands for."""
+    folders = collections.defaultdict(list)
+    for path in tree.files(".txt"):
+        if _IMAGE_SETS.search(path) or (usual_split(stem(path)) and not tree.has_stem(path)):
+            folders[posixpath.dirname(path)].append(path)
+    lists = {}
+    for paths in folders.values():
+        # VOC has cat_train.txt beside train.txt, and VoTT has only the first kind.
+        has_plain = any(usual_split(stem(path)) for path in paths)
+        for path in paths:
+            if usual_split(stem(path)) or not usual_split(stem(path), anywhere=True):
+                lists[path] = split_tags(stem(path))
+            elif not has_plain:
+                lists[path] = split_tags(stem(path).rpartition("_")[2], anywhere=True)
+    return lists
+
+
+def read_list(tree: Tree, path: str, problems: Problems) -> Iterator[str]:
+    """Yield the images that a list names."""
+    # A list in ImageSets means the images of its own VOC folder, not those of another year.
+    source = _IMAGE_SETS.sub("/Annotations/" + posixpath.basename(path), path)
+    for number, line in content_lines(tree.read(path, limits.LIST_BYTES)):
+        where = f"{tree.show(path)}, line {number}"
+        try:
+            image = tree.find_image(line.strip('"'), source)
+            image = image or tree.find_image(re.sub(r"\s(-?1|0)$", "", line), source)
+        except InputError as error:
+            raise InputError(f"{where}:{str(error).partition(':')[2]}") from None
+        if image:
+            yield image
+        else:
+            problems.note(f"{where}: there is no image {quote(line)}. The line was skipped.")

@@ -1,0 +1,129 @@
+"""The parent's side of the data workers: who loads what, and into which shared memory."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from chainer_mgpu._runtime.shared_memory import SharedBlock
+from chainer_mgpu._runtime.spawn import Worker, dumps
+from chainer_mgpu.data import loading
+from chainer_mgpu.data.sampling import Draw
+from chainer_mgpu.errors import RunError
+
+DATASET = "the data set (n_workers=0 needs no worker)"
+_MAX_DEFAULT_WORKERS = 8
+_WORKER_BYTES = 300 * 2**20  # Python, NumPy, OpenCV and Chainer, with room for a few images
+_MAX_LENT_SLOTS = 2  # the batch in use and the one before it; a hoarder gets copies
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+
+
+def default_worker_count(dataset_bytes: int) -> int:
+    """One worker for each spare core, as far as half of the free memory holds them."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    # While it starts, a worker holds the data set twice: pickled and unpickled.
+    affordable = _free_memory() // 2 // (_WORKER_BYTES + 2 * dataset_bytes)
+    return min(max(cores - 1, 1), _MAX_DEFAULT_WORKERS, affordable)
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+            allowed = int(Path(limit).read_text(encoding="ascii"))
+            free = min(free, allowed - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+class _Loader:
+    """One worker and its slots. A slot is reused once no array handed out points into it."""
+
+    def __init__(self, number: int, env: Mapping[str, str]) -> None:
+        self.worker = Worker(loading.serve, name=f"data worker {number}", env=env)
+        self._blocks: dict[int, SharedBlock] = {}
+        self._filling: collections.deque[int] = collections.deque()
+        self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+    def submit(self, draws: Sequence[Draw]) -> None:
+        slot = next(i for i in itertools.count() if i not in self._filling and i not in self._lent)
+        self._filling.append(slot)
+        self.worker.send((slot, [tuple(draw) for draw in draws]))
+
+    def collect(self) -> list[Any]:
+        name, nbytes = self.worker.recv()
+        slot = self._filling.popleft()
+        if slot not in self._blocks or self._blocks[slot].name != name:
+            try:
+                self._blocks[slot] = SharedBlock.attach(name, nbytes)
+            except RunError:
+                self._raise_if_dead()
+                raise
+        # Views keep this array alive rather than the block's own, thanks to the memoryview.
+        memory = np.frombuffer(self._blocks[slot].array.data, np.uint8)
+        copy = len(self._lent) >= _MAX_LENT_SLOTS
+        self._lent[slot] = memory
+        return loading.unpack(memory, copy)
+
+    def discard(self) -> None:
+        while self._filling:
+            self.worker.recv()
+            self._filling.popleft()
+
+    def _raise_if_dead(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            while True:
+                self.worker.recv(timeout=2)
+
+
+class Pool:
+    """Workers that share each batch between them. Batches come back in the order submitted."""
+
+    def __init__(self, dataset: Any, n_workers: int, env: Mapping[str, str]) -> None:
+        pickled = dumps(dataset, DATASET)
+        env = {**dict.fromkeys(_THREAD_VARIABLES, "1"), **env}
+        self._loaders: list[_Loader] = []
+        self._batches: collections.deque[list[_Loader]] = collections.deque()
+        try:
+            for number in range(n_workers):
+                self._loaders.append(_Loader(number, env))
+            for loader in self._loaders:
+                loader.worker.send_bytes(pickled)
+        except BaseException:
+            self.close()
+            raise
+        self._turns = itertools.cycle(self._loaders)
+
+    def submit(self, draws: Sequence[Draw]) -> None:
+        n = min(len(draws), len(self._loaders))
+        loaders = list(itertools.islice(self._turns, n))
+        for i, loader in enumerate(loaders):
+            loader.submit(draws[len(draws) * i // n : len(draws) * (i + 1) // n])
+        self._batches.append(loaders)
+
+    def collect(self) -> list[Any]:
+        return [example for loader in self._batches.popleft() for example in loader.collect()]
+
+    def discard(self) -> None:
+        """Drop every batch that was submitted and not collected."""
+        self._batches.clear()
+        for loader in self._loaders:
+            loader.discard()
+
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.worker.close(grace=0)  # nothing that a data worker is doing is worth waiting for

@@ -1,0 +1,65 @@
+"""What was wrong with a data set: collected in full for check-data, told briefly in training."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+from chainer_mgpu.errors import InputError, MgpuWarning
+
+_WARNINGS_SHOWN = 10
+_already_told: set[tuple[str, str]] = set()
+
+
+class Problems:
+    """``errors`` stop a run. ``notes`` say what was skipped, clipped or assumed."""
+
+    def __init__(self) -> None:
+        # Dicts, as ordered sets.
+        self.errors: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+
+    def note(self, message: str) -> None:
+        self.notes[message] = None
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Record an ``InputError`` of the block and go on."""
+        try:
+            yield
+        except InputError as error:
+            self.errors[str(error)] = None
+
+    def raise_first_error(self, root: str) -> None:
+        if self.errors:
+            first, *others = self.errors
+            raise InputError(f"{first} {_more(others, root)}" if others else first)
+
+    def tell(self, root: str) -> None:
+        """Raise the first error, or else warn of the notes that this process has not yet given."""
+        self.raise_first_error(root)
+        new = [note for note in self.notes if (root, note) not in _already_told]
+        _already_told.update((root, note) for note in new)
+        if len(new) > _WARNINGS_SHOWN:
+            new[_WARNINGS_SHOWN:] = [_more(new[_WARNINGS_SHOWN:], root)]
+        for note in new:
+            warnings.warn(note, MgpuWarning, stacklevel=3)
+
+
+def quote(value: object) -> str:
+    """A user's value for a message: in quotes, on one line, and short."""
+    text = str(value)
+    return f'"{printable(text if len(text) <= 60 else text[:57] + "...")}"'
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
+
+
+def _more(others: list[str], root: str) -> str:
+    count = "1 more problem" if len(others) == 1 else f"{len(others):,} more problems"
+    return f'To list {count}, run: python -m chainer_mgpu check-data "{root}"'

@@ -1,0 +1,91 @@
+"""Which examples make a batch, and their seeds, as a function of where the run stands."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from chainer_mgpu._runtime.seeds import derive_seed
+from chainer_mgpu.errors import InputError
+
+_ORDER_STREAM = -1  # no position is negative, so no example shares a seed with the shuffle
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Draw(NamedTuple):
+    """One example to load, and the keys that its randomness is derived from."""
+
+    example: int
+    seed: int
+    epoch: int
+    position: int
+
+
+class Sampler:
+    """The order of ``size`` examples in every epoch."""
+
+    def __init__(self, size: int, shuffle: bool, seed: int, balance: ArrayLike | None) -> None:
+        self.size = size
+        self.shuffle = shuffle
+        self.seed = seed
+        self._classes = None if balance is None else _group_by_class(balance, size, shuffle)
+        self._orders: dict[int, np.ndarray] = {}
+
+    def order(self, epoch: int) -> np.ndarray:
+        """Return the ``(size,)`` integer indices of a shuffled epoch."""
+        if epoch not in self._orders:
+            # RandomState's stream is frozen; Generator's may change with NumPy's version.
+            rng = np.random.RandomState(derive_seed(self.seed, epoch, _ORDER_STREAM))
+            if self._classes is None:
+                order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
+            else:
+                order = _balanced(self._classes, self.size, rng)
+            rng.shuffle(order)
+            self._orders[epoch] = order
+        return self._orders[epoch]
+
+    def restart(self, seed: int, orders: dict[int, np.ndarray]) -> None:
+        """Go on from ``seed``, except in the epochs whose order is given."""
+        self.seed = seed
+        self._orders = orders
+
+    def forget_before(self, epoch: int) -> None:
+        self._orders = {key: order for key, order in self._orders.items() if key >= epoch}
+
+    def take(self, cursor: Cursor, batch_size: int, repeat: bool) -> tuple[list[Draw], Cursor]:
+        """Return the batch that starts at ``cursor``, and the cursor after it."""
+        epoch, start = cursor
+        draws: list[Draw] = []
+        while len(draws) < batch_size and (repeat or epoch == 0):
+            stop = min(self.size, start + batch_size - len(draws))
+            indices = self.order(epoch)[start:stop].tolist() if self.shuffle else range(start, stop)
+            draws += [Draw(i, self.seed, epoch, at) for at, i in enumerate(indices, start)]
+            epoch, start = (epoch + 1, 0) if stop == self.size else (epoch, stop)
+        return draws, Cursor(epoch, start)
+
+
+def _group_by_class(balance: ArrayLike, size: int, shuffle: bool) -> list[np.ndarray]:
+    labels = np.asarray(balance)
+    if labels.shape != (size,):
+        raise InputError(
+            f"balance has shape {labels.shape}, but it needs one label for each of the {size} "
+            "examples. Pass, for instance, balance=dataset.labels."
+        )
+    if not shuffle:
+        raise InputError("balance draws examples at random. Use it with shuffle=True.")
+    _, counts = np.unique(labels, return_counts=True)
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
+
+
+def _balanced(classes: list[np.ndarray], size: int, rng: np.random.RandomState) -> np.ndarray:
+    """Give each class an equal share; no example repeats before its whole class has been used."""
+    shares = np.full(len(classes), size // len(classes))
+    shares[rng.permutation(len(classes))[: size % len(classes)]] += 1
+    pairs = zip(classes, shares, strict=True)
+    return np.concatenate([np.resize(rng.permutation(members), n) for members, n in pairs])

@@ -1,0 +1,135 @@
+"""The usual names of splits, and the validation split that is made where there is none."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import re
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+from chainer_mgpu.data.problems import Problems, quote
+from chainer_mgpu.errors import InputError
+
+VALIDATION_SHARE = 0.2
+_USUAL = {
+    **dict.fromkeys(("train", "training", "学習", "学習用", "訓練", "訓練用"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
+    **dict.fromkeys(("検証", "検証用"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k", "テスト", "テスト用"), "test"),
+    "trainval": "trainval",
+}
+_FILLERS = {
+    *("obj", "data", "set", "dataset", "split", "seg", "list", "image", "images", "img", "imgs"),
+    *("label", "labels", "annotation", "annotations", "instances", "coco", "データ"),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def usual_split(name: str, *, anywhere: bool = False) -> str | None:
+    """Return ``train``, ``val``, ``test`` or ``trainval`` for names such as ``Valid`` or
+    ``train2017``. With ``anywhere``, other words may stand beside it, as in ``cats_train``.
+    """
+    words = re.findall(r"t10k|[a-z]+|[^\x00-\x7f]+?(?=データ|[\x00-\x7f]|$)", name.lower())
+    splits = [_USUAL[word] for word in words if word in _USUAL]
+    if not splits or not (anywhere or all(w in _USUAL or w in _FILLERS for w in words)):
+        return None
+    return "trainval" if {"train", "val"} <= set(splits) else splits[0]
+
+
+def split_tags(name: str, *, anywhere: bool = False) -> frozenset[str]:
+    """The names under which a split called ``name`` can be asked for."""
+    return frozenset({name.casefold(), usual_split(name, anywhere=anywhere) or name.casefold()})
+
+
+@functools.lru_cache(maxsize=4096)
+def folder_tags(folder: str) -> frozenset[str]:
+    """The split of the innermost folder that names one, in a path relative to the root."""
+    names = (name for name in reversed(folder.split("/")) if usual_split(name))
+    return next(map(split_tags, names), frozenset())
+
+
+class Splits:
+    """Which examples each split holds.
+
+    Args:
+        tags: For each example, the splits that the data puts it in.
+        keys: For each example, a name that survives moving the data and changing its format.
+        groups: For each example, its class, if a made split should hold every class.
+    """
+
+    def __init__(
+        self,
+        tags: Sequence[Collection[str]],
+        keys: Sequence[str],
+        groups: Sequence[Hashable] | None = None,
+    ) -> None:
+        self._keys = keys
+        self._groups = groups
+        self.found: dict[str, set[int]] = collections.defaultdict(set)
+        for i, names in enumerate(tags):
+            for name in names:
+                self.found[name].add(i)
+        self.found = dict(self.found)
+
+    def select(self, split: str | None, root: str, problems: Problems) -> list[int]:
+        """Return the sorted indices of a split. ``None`` is every example."""
+        if split is None:
+            return list(range(len(self._keys)))
+        name = str(split).casefold()
+        if name in _USUAL or name not in self.found:
+            name = _USUAL.get(name, name)
+        if name in ("train", "val"):
+            train, val = self._train_and_val
+            if train & val:
+                problems.note(
+                    f"{root}: {len(train & val):,} images are in both train and val, so "
+                    "validation scores will be too high. Keep each image in one split."
+                )
+            chosen = train if name == "train" else val
+        elif name == "trainval" and name not in self.found:
+            chosen = set().union(*self._train_and_val) - self.found.get("test", set())
+        elif name in self.found:
+            chosen = self.found[name]
+        else:
+            known = ", ".join(sorted({"train", "val", *self.found})[:20])
+            raise InputError(f"{root}: has no split {quote(split)}. Use one of: {known}.")
+        if not chosen:
+            raise InputError(f"{root}: has no images for the split {quote(split)}. Add some.")
+        return sorted(chosen)
+
+    def origin_of_val(self) -> str:
+        """In words, where ``val`` comes from."""
+        if "val" in self.found:
+            return "as given"
+        if self._train_and_val[1] == self.found.get("test"):
+            return "the test split, as there is no val"
+        return "made from the file names"
+
+    @functools.cached_property
+    def _train_and_val(self) -> tuple[set[int], set[int]]:
+        val, test = (self.found.get(name, set()) for name in ("val", "test"))
+        train = (
+            self.found.get("train")
+            or self.found.get("trainval", set()) - val
+            or set(range(len(self._keys))) - val - test
+        )
+        val = val or self.found.get("trainval", set()) - train or test
+        if val:
+            return train, val
+        val = self._hold_out(train)
+        return train - val, val
+
+    def _hold_out(self, indices: Iterable[int]) -> set[int]:
+        """An example's side depends on its own name, so new images never move old ones."""
+        groups = collections.defaultdict(list)
+        for i in indices:
+            digest = hashlib.sha256(self._keys[i].encode("utf-8", "backslashreplace")).digest()
+            group = None if self._groups is None else self._groups[i]
+            groups[group].append((int.from_bytes(digest[:8], "big") / 2**64, i))
+        held: set[int] = set()
+        for scores in groups.values():
+            # Only a handful of images can all fall on one side; then one is moved.
+            count = min(max(sum(s < VALIDATION_SHARE for s, _ in scores), 1), len(scores) - 1)
+            held.update(i for _, i in sorted(scores)[:count])
+        return held

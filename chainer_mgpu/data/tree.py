@@ -1,0 +1,170 @@
+"""A data folder, listed once, and the search for the image that an annotation or list means."""
+
+from __future__ import annotations
+
+import collections
+import os
+import posixpath
+import re
+import unicodedata
+
+from chainer_mgpu.data.images import has_image_extension, is_image
+from chainer_mgpu.data.problems import printable, quote
+from chainer_mgpu.data.splits import folder_tags, usual_split
+from chainer_mgpu.data.text import read_text
+from chainer_mgpu.data.walking import walk
+from chainer_mgpu.errors import InputError
+
+_LABEL_FOLDER = re.compile(r"/(?:labels|annotations)(?=/|$)(?!.*/(?:labels|annotations)(?:/|$))")
+
+
+class Tree:
+    """The files under ``root``. Paths are absolute and joined with ``/`` on every system.
+
+    Attributes:
+        entry: ``root`` itself if it is a file; ``self.root`` is then its folder.
+        name: ``root`` as the user wrote it, for messages.
+    """
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.name = printable(os.fspath(root))
+        path = absolute(os.path.expanduser(root))
+        if not os.fspath(root) or not os.path.exists(path):
+            raise InputError(f"{self.name or quote('')}: no such folder or file. Check the path.")
+        self.entry = None if os.path.isdir(path) else path
+        if self.entry and extension(path) in (".zip", ".tar", ".tgz", ".7z", ".rar"):
+            raise InputError(f"{self.name}: is an archive. Unpack it and give the folder.")
+        self.root = path if self.entry is None else posixpath.dirname(path)
+        if self.entry and _key(posixpath.basename(self.root)) == "annotations":
+            self.root = posixpath.dirname(self.root)  # COCO keeps its images beside this folder
+        self.images: list[str] = []
+        self.others: list[str] = []
+        self._folders: list[str] = []
+        self._by_path: dict[str, list[str]] = collections.defaultdict(list)
+        self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
+        self.include(self.root)
+
+    def include(self, folder: str) -> None:
+        """Also list ``folder``, which a file of the data set points to."""
+        known = tuple(other.rstrip("/") + "/" for other in self._folders)
+        if (folder + "/").startswith(known):
+            return
+        self._folders.append(folder)
+        for path in walk(folder):
+            if path.startswith(known):
+                continue
+            if is_image(path):
+                self.images.append(path)
+                key = _without_extension(_key(path))
+                self._by_path[key].append(path)
+                self._by_stem[posixpath.basename(key)].append(path)
+            else:
+                self.others.append(path)
+
+    def files(self, *extensions: str) -> list[str]:
+        return [path for path in self.others if extension(path) in extensions]
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self.root.rstrip("/") + "/")
+
+    def show(self, path: str) -> str:
+        """A path for messages."""
+        return printable(self.relative(path))
+
+    def read(self, path: str, limit: int) -> str:
+        return read_text(path, limit, self.show(path))
+
+    def tags(self, path: str) -> frozenset[str]:
+        """The split that a file's folders name."""
+        relative = self.relative(path)
+        return folder_tags("/".join(relative.split("/")[-3 if relative == path else 0 : -1]))
+
+    def has_stem(self, path: str) -> bool:
+        """Whether some image has the name of this annotation file."""
+        return _without_extension(_key(stem(path))) in self._by_stem
+
+    def find_image(self, reference: str, source: str, hint: str = "") -> str | None:
+        """Return the image that the file ``source`` calls ``reference``, or None.
+
+        The reference may lack its extension or have a wrong one, differ in case, and be a path
+        on the machine where it was written. ``hint`` is a file name that settles a tie.
+        """
+        reference = reference.strip().replace("\\", "/")
+        key = _without_extension(_key(reference))
+        folder = _key(posixpath.dirname(source))
+        homes = [folder, *(_LABEL_FOLDER.sub(name, folder) for name in ("/images", "/jpegimages"))]
+        for home in (*homes, _key(self.root)):
+            if found := self._by_path.get(posixpath.normpath(posixpath.join(home, key))):
+                return self._choose(found, reference, source, hint)
+        if has_image_extension(reference) and (os.path.isabs(reference) or ".." in reference):
+            outside = absolute(os.path.join(posixpath.dirname(source), reference))
+            if os.path.isfile(outside):
+                return outside
+        found = self._by_stem.get(posixpath.basename(key), [])
+        return self._choose(self._closest(found, key, source), reference, source, hint)
+
+    def _closest(self, images: list[str], key: str, source: str) -> list[str]:
+        """Rank by the folders shared with the reference, then with the annotation file."""
+        wanted = key.split("/")[-2::-1] if "/" in key else []
+        near = _key(self.relative(source)).split("/")
+        named = usual_split(stem(source), anywhere=True) if not self.has_stem(source) else None
+        split = folder_tags("/".join(wanted[:2][::-1])) or self.tags(source)
+        ranked = collections.defaultdict(list)
+        for image in images:
+            tags = self.tags(image)
+            if split and tags and not split & tags:
+                continue  # the same name in another split is another picture
+            parts = _key(self.relative(image)).split("/")[:-1]
+            rank = (
+                _shared_start(wanted, parts[::-1]),
+                _shared_start(near, parts),
+                len({*near, *re.split(r"[_.]", near[-1])} & set(parts)),
+                named in tags,
+                not {"images", "jpegimages"}.isdisjoint(parts),
+            )
+            ranked[rank].append(image)
+        return ranked[max(ranked)] if ranked else []
+
+    def _choose(self, images: list[str], reference: str, source: str, hint: str) -> str | None:
+        if len(images) <= 1:
+            return next(iter(images), None)
+        for name in (reference, hint.replace("\\", "/")):
+            for spell in (str, _key):
+                ending = spell("/" + posixpath.basename(name))
+                exact = [image for image in images if spell(image).endswith(ending)]
+                if len(exact) == 1:
+                    return exact[0]
+        raise InputError(
+            f"{self.show(source)}: {quote(reference)} may be {self.show(images[0])} or "
+            f"{self.show(images[1])}. Rename or remove one of them."
+        )
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(path).replace(os.sep, "/")
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def extension(path: str) -> str:
+    return posixpath.splitext(path)[1].lower()
+
+
+def name_key(path: str) -> str:
+    """An image's name as every system and format would spell it."""
+    return _key(stem(path))
+
+
+def _shared_start(first: list[str], second: list[str]) -> int:
+    same = [a == b for a, b in zip(first, second, strict=False)]
+    return [*same, False].index(False)
+
+
+def _key(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _without_extension(key: str) -> str:
+    return posixpath.splitext(key)[0] if has_image_extension(key) else key

@@ -1,0 +1,39 @@
+"""Listing a folder without the litter of operating systems and tools."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from chainer_mgpu.data.problems import printable
+from chainer_mgpu.data.text import unreadable
+
+REPORT_FOLDER = "check-data"  # where check-data draws; its pictures are never data
+_LITTER = {
+    *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
+    *("lost+found", "thumbs.db", "desktop.ini", REPORT_FOLDER),
+}
+
+
+def walk(folder: str) -> Iterator[str]:
+    """Yield every file under ``folder``, in the same order on every system, joined with ``/``."""
+    pending: list[tuple[str, tuple[str, ...]]] = [(folder, ())]
+    while pending:
+        folder, ancestors = pending.pop()
+        real = os.path.realpath(folder)
+        if real in ancestors:  # a link back to a folder above
+            continue
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+            entries = [entry for entry in entries if not _is_litter(entry.name)]
+            prefix = folder.rstrip("/") + "/"
+            yield from (prefix + entry.name for entry in entries if entry.is_file())
+            inside = (*ancestors, real)
+            pending += [(prefix + e.name, inside) for e in reversed(entries) if e.is_dir()]
+        except OSError as error:
+            raise unreadable(printable(folder), error) from error
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _LITTER

@@ -1,0 +1,239 @@
+"""YOLO: a text file for each image, with ``data.yaml`` or ``classes.txt`` for the names."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from chainer_mgpu.data import limits
+from chainer_mgpu.data.boxes import Box, Record
+from chainer_mgpu.data.image_lists import find_lists, read_list
+from chainer_mgpu.data.names import is_names_file, read_names
+from chainer_mgpu.data.problems import Problems, printable, quote
+from chainer_mgpu.data.splits import split_tags, usual_split
+from chainer_mgpu.data.text import clean, content_lines, to_number, whole_number
+from chainer_mgpu.data.tree import Tree, absolute, extension, stem
+from chainer_mgpu.errors import InputError
+
+_YAML = (".yaml", ".yml")
+_LARGEST_FRACTION = 2  # a sloppy box may pass 1; one in pixels passes this
+
+
+def find_files(tree: Tree) -> list[str]:
+    """The label files and the ``data.yaml``, which may point to labels elsewhere."""
+    return [*_find_settings(tree), *_label_files(tree)]
+
+
+def read(tree: Tree, files: list[str], problems: Problems) -> tuple[list[Record], list[str]]:
+    """Return the records, and the class names in the order of their numbers."""
+    names: dict[str, list[str]] = {}  # by the folder that they hold for
+    tags: dict[str, frozenset[str]] = collections.defaultdict(frozenset)
+    settings: dict[str, Any] = {}
+    for path in (path for path in files if extension(path) in _YAML):
+        settings = _read_yaml(tree, path)
+        names[""] = _yaml_names(settings, tree.show(path))
+        for image, split in _yaml_splits(tree, path, settings, problems):
+            tags[image] |= split
+    for path in filter(is_names_file, [] if names else tree.others):
+        names.setdefault(posixpath.dirname(path), read_names(tree, path))
+    if not names:
+        problems.note(
+            f"{tree.name}: has no data.yaml or classes.txt, so the classes are named by their "
+            "numbers. Add a classes.txt with one name on each line."
+        )
+    records = []
+    for path in _label_files(tree):
+        with problems.collecting():
+            if image := tree.find_image(stem(path), path):
+                known = _nearest_names(tree, names, path)
+                boxes = _read_labels(tree, path, known, "kpt_shape" in settings, problems)
+                records.append(Record(image, tree.show(path), boxes, relative=True))
+            else:
+                problems.note(f"{tree.show(path)}: its image is missing. The file was left out.")
+    # By YOLO's rule, an image with no label file among labelled ones shows no object.
+    labelled = {record.image for record in records}
+    folders = {posixpath.dirname(image) for image in labelled}
+    for image in tree.images:
+        if image not in labelled and posixpath.dirname(image) in folders:
+            records.append(Record(image, tree.show(image), []))
+    for record in records:
+        record.tags = tags.get(record.image, frozenset())
+    return records, [name for listed in names.values() for name in listed]
+
+
+def _label_files(tree: Tree) -> list[str]:
+    """Text files named after an image, and those in ``labels``, whose image may be lost."""
+    lists = find_lists(tree)
+    return [
+        path
+        for path in tree.files(".txt")
+        if tree.has_stem(path)
+        or ("/labels/" in f"/{tree.relative(path).lower()}" and not is_names_file(path))
+        if path not in lists
+    ]
+
+
+def _find_settings(tree: Tree) -> list[str]:
+    if tree.entry and extension(tree.entry) in _YAML:
+        return [tree.entry]
+    found = [path for path in tree.files(*_YAML) if stem(path).lower() in ("data", "dataset")]
+    if not found:
+        for path in tree.files(*_YAML):
+            with contextlib.suppress(InputError):  # some other program's settings
+                found += [path] if "names" in _read_yaml(tree, path) else []
+    found = [path for path in found if path.count("/") == min(p.count("/") for p in found)]
+    if len(found) > 1:
+        raise InputError(
+            f"{tree.name}: both {tree.show(found[0])} and {tree.show(found[1])} describe a data "
+            "set. Give the one you mean in place of the folder."
+        )
+    return found
+
+
+def _read_yaml(tree: Tree, path: str) -> dict[str, Any]:
+    text = tree.read(path, limits.NAMES_BYTES)
+    text = re.sub(r"(?m)^[ \t]+|[ \t]+$|(?<=:)\t+", lambda blank: blank[0].expandtabs(2), text)
+    try:
+        # This loader builds only strings, lists and dicts: a class called "no" stays "no".
+        settings = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = tree.show(path) + (f", line {mark.line + 1}" if mark else "")
+        cause = printable(getattr(error, "problem", None) or type(error).__name__)
+        raise InputError(
+            f"{where}: is not valid YAML ({cause}). Correct it; a path with backslashes needs "
+            "single quotes or none."
+        ) from None
+    if not isinstance(settings, dict):
+        return {}
+    return {clean(key).lower(): value for key, value in settings.items()}
+
+
+def _yaml_names(settings: dict[str, Any], shown: str) -> list[str]:
+    names = settings.get("names")
+    if isinstance(names, dict):
+        by_number = {whole_number(clean(key)): name for key, name in names.items()}
+        names = [by_number.get(number) for number in range(len(names))]
+    if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):
+        raise InputError(
+            f'{shown}: "names" must list the classes, numbered from 0 with no gap. '
+            "Write, for instance: names: [cat, dog]"
+        )
+    count = settings.get("nc")
+    if isinstance(count, str) and whole_number(count) not in (None, len(names)):
+        raise InputError(
+            f'{shown}: "nc" is {count}, but "names" has {len(names)}. Make them agree.'
+        )
+    return [clean(name) for name in names]
+
+
+def _yaml_splits(
+    tree: Tree, path: str, settings: dict[str, Any], problems: Problems
+) -> Iterator[tuple[str, frozenset[str]]]:
+    base = settings.get("path")
+    for key, value in settings.items():
+        for entry in (value if isinstance(value, list) else [value]) if usual_split(key) else []:
+            if not isinstance(entry, str) or entry.lower() in ("", "~", "null", "none"):
+                continue
+            place = _locate(posixpath.dirname(path), base if isinstance(base, str) else "", entry)
+            if place is None:
+                problems.note(f"{tree.show(path)}: {key} is {quote(entry)}, which was not found.")
+                continue
+            is_folder = os.path.isdir(place)
+            if is_folder:
+                tree.include(place)
+                labels = "/labels".join(place.rsplit("/images", 1))
+                if os.path.isdir(labels):
+                    tree.include(labels)
+                images = [image for image in tree.images if image.startswith(place + "/")]
+            else:
+                tree.include(posixpath.dirname(place))
+                images = list(read_list(tree, place, problems))
+            yield from ((image, split_tags(key)) for image in images)
+
+
+def _locate(folder: str, base: str, entry: str) -> str | None:
+    """Paths are often those of another machine, so try their endings here first."""
+    base, entry = base.strip().replace("\\", "/"), entry.strip().replace("\\", "/")
+    parts = [part for part in posixpath.join(base, entry).split("/") if part not in ("", ".", "..")]
+    endings = ["/".join(parts[start:]) for start in range(max(len(parts) - 30, 0), len(parts))]
+    written = [os.path.join(base, entry), entry]
+    # A lone "images" is the last resort, as it fits nearly any data set.
+    for candidate in (*endings[:-1], *written, *endings[-1:]):
+        place = absolute(os.path.join(folder, candidate))
+        if os.path.isdir(place) or os.path.isfile(place):
+            return place
+    return None
+
+
+def _nearest_names(tree: Tree, names: dict[str, list[str]], path: str) -> list[str] | None:
+    """labelImg keeps a ``classes.txt`` in each folder, and their orders may differ."""
+    if len(names) <= 1:
+        return next(iter(names.values()), None)
+    folder = posixpath.dirname(path)
+    while folder not in names and folder != posixpath.dirname(folder):
+        folder = posixpath.dirname(folder)
+    first, *others = names.values()
+    if folder not in names and any(other != first for other in others):
+        raise InputError(
+            f"{tree.name}: has several lists of class names that differ, and none in or above "
+            f"{tree.show(posixpath.dirname(path))}. Put the right classes.txt there."
+        )
+    return names.get(folder, first)
+
+
+def _read_labels(
+    tree: Tree, path: str, names: list[str] | None, has_keypoints: bool, problems: Problems
+) -> list[Box]:
+    boxes = []
+    for number, line in content_lines(tree.read(path, limits.ANNOTATION_BYTES)):
+        line = line.partition("#")[0]
+        if not line:
+            continue
+        place = f"line {number}"
+        where = f"{tree.show(path)}, {place}"
+        fields = re.sub(r"[,;](?=\s|$)|;", " ", line).split()
+        fields = fields if len(fields) >= 5 else line.replace(",", " ").split()
+        with problems.collecting():
+            if len(fields) < 5 or (len(fields) > 6 and len(fields) % 2 == 0 and not has_keypoints):
+                raise InputError(
+                    f"{where}: {quote(line)} has {len(fields)} values. Write: class, centre x, "
+                    "centre y, width, height."
+                )
+            is_polygon = len(fields) > 6 and not has_keypoints
+            values = [to_number(field, where) for field in fields[1 : None if is_polygon else 5]]
+            if sum(_LARGEST_FRACTION < value < float("inf") for value in values) >= 3:
+                raise InputError(
+                    f"{where}: {quote(line)} is in pixels, but YOLO uses fractions from 0 to 1. "
+                    "Divide by the image's width and height."
+                )
+            name = _class_name(clean(fields[0]), names, where)
+            if is_polygon:
+                boxes.append(Box.around(place, name, values[::2], values[1::2]))
+            else:
+                x, y, w, h = values
+                boxes.append(Box(place, name, x - w / 2, y - h / 2, x + w / 2, y + h / 2))
+    return boxes
+
+
+def _class_name(field: str, names: list[str] | None, where: str) -> str:
+    number = whole_number(field)
+    if number is None:
+        if field in (names or ()):
+            return field
+        with contextlib.suppress(ValueError):  # as numpy.savetxt writes it: 1.000e+00
+            number = int(float(field)) if float(field).is_integer() else None
+    if number is not None and 0 <= number < (limits.CLASSES if names is None else len(names)):
+        return str(number) if names is None else names[number]
+    known = "a number from 0" + ("" if names is None else f" to {len(names) - 1}")
+    raise InputError(
+        f"{where}: the class {quote(field)} is not {known}. Correct it, or add the missing name "
+        "to data.yaml or classes.txt."
+    )
