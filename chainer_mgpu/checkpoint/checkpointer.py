@@ -1,0 +1,232 @@
+"""The extension that saves a run and resumes it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import chainer
+from chainer import training
+
+from chainer_mgpu.checkpoint.folder import Folder
+from chainer_mgpu.checkpoint.ranks import Ranks
+from chainer_mgpu.checkpoint.run import Request, Run
+from chainer_mgpu.checkpoint.saver import Saver
+from chainer_mgpu.errors import InputError
+
+DEFAULT_ITERATIONS = 1000
+DEFAULT_SECONDS = 600.0
+
+
+class Checkpointer(training.Extension):
+    """Saves the whole run, so that the same script continues it bit for bit.
+
+    It saves when its trigger fires (by default every 1000 iterations and at least every 10
+    minutes), at the end of the run, and on Ctrl-C, Ctrl-Break or SIGTERM, after which ``run()``
+    raises ``SystemExit``. A save comes after all extensions, and is written in the background.
+
+    Args:
+        name: Files are called ``<name>_iter_<iteration>.ckpt``.
+        path: Their folder. The default is ``trainer.out``.
+        keep: How many of the newest stay. None keeps all.
+        best: A reported key and ``"max"`` or ``"min"``. Each new best value is saved, and the
+            best checkpoint stays too.
+        comm: An mpi4py communicator. Each rank saves its own files, and all resume together.
+    """
+
+    priority = -1000
+
+    def __init__(
+        self,
+        name: str = "checkpoint",
+        path: str | os.PathLike[str] | None = None,
+        keep: int | None = 3,
+        *,
+        best: tuple[str, str] | None = None,
+        comm: Any = None,
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r'[^\x00-\x1f<>:"/\\|?*]+', name):
+            raise InputError(f"name={name!r} cannot start a file name. Give the folder as path=.")
+        if path is not None and not isinstance(path, (str, os.PathLike)):
+            raise InputError(f"path={path!r} is not a folder. A communicator goes in comm=.")
+        if keep is not None and (not isinstance(keep, int) or keep < 1):
+            raise InputError(f"keep={keep!r}: keep 1 or more checkpoints, or None for all.")
+        if best is not None and (len(best) != 2 or best[1] not in ("max", "min")):
+            raise InputError(
+                f'best={best!r} needs a key and a direction, as in ("validation/main/loss", "min").'
+            )
+        self._file_name = name
+        self._path = path
+        self._keep = keep
+        self._best = None if best is None else (best[0], best[1])
+        self._ranks = Ranks(comm)
+        self._run: Run | None = None
+        self._loads = False
+
+    @property
+    def resumed_from(self) -> int | None:
+        """The iteration that the run continued from, or None. Known once ``run()`` has begun."""
+        return None if self._run is None else self._run.resumed_from
+
+    @property
+    def already_finished(self) -> bool:
+        """Whether ``run()`` resumed a run that had no step left."""
+        return self._run is not None and self._run.already_finished
+
+    def maybe_load(
+        self,
+        trainer: training.Trainer,
+        optimizer: chainer.Optimizer | None = None,
+        *,
+        source: str | os.PathLike[str] | None = None,
+        script_wins: Collection[str] = (),
+    ) -> None:
+        """Make ``trainer.run()`` continue from the newest whole checkpoint, if there is one.
+
+        Nothing is loaded yet, so this may be called anywhere before ``run()``.
+
+        Args:
+            optimizer: An optimizer to save and restore even if the updater does not have it.
+            source: A checkpoint, a folder of them or a stock snapshot to start from instead.
+                Checkpoints that already continue it are preferred, so the command can be repeated.
+            script_wins: Hyperparameters, such as ``["lr"]``, that keep the script's value.
+        """
+        if not isinstance(trainer, training.Trainer):
+            raise InputError(
+                f"maybe_load needs a Trainer, not a {type(trainer).__name__}. To load a model, "
+                "use chainer_mgpu.load_weights."
+            )
+        if trainer._start_at is not None:
+            raise InputError("maybe_load came too late. Call it before trainer.run().")
+        earlier = vars(trainer).get("run")
+        is_repeat = isinstance(earlier, _ResumingRun)
+        if is_repeat and earlier.checkpointer is not self:
+            raise _one_per_trainer()
+        request = Request(
+            optimizer,
+            Path(source).expanduser() if source else None,
+            [script_wins] if isinstance(script_wins, str) else list(script_wins),
+        )
+        trainer.run = _ResumingRun(
+            self, trainer, request, earlier.run if is_repeat else trainer.run
+        )
+
+    def trigger(self, trainer: training.Trainer) -> bool:
+        assert self._run is not None
+        return (
+            trainer.updater.iteration % DEFAULT_ITERATIONS == 0
+            or self._run.seconds_unsaved_after_next_step() >= DEFAULT_SECONDS
+        )
+
+    def initialize(self, trainer: training.Trainer) -> None:
+        if self._loads:
+            return
+        try:
+            self._begin(trainer, None).finish_beginning()
+        except BaseException:
+            self._release(trainer)
+            raise
+
+    def __call__(self, trainer: training.Trainer) -> None:
+        """Ask for a save at the end of this step."""
+        if self._run is None or self._run.saver is None:
+            raise InputError("The checkpointer saves only after trainer.extend(checkpointer).")
+        self._run.save_is_due = True
+
+    def finalize(self) -> None:
+        if self._run is not None:
+            self._run.close()
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        """The checkpointer's own state is in the files' headers."""
+
+    def _begin(self, trainer: training.Trainer, request: Request | None) -> Run:
+        found = [
+            e.extension
+            for e in trainer._extensions.values()
+            if isinstance(e.extension, Checkpointer)
+        ]
+        if found not in ([], [self]):
+            raise _one_per_trainer()
+        path = Path(trainer.out if self._path is None else self._path).expanduser().absolute()
+        folder = Folder(path, self._file_name, self._ranks.rank, self._ranks.size)
+        saver = Saver(folder, self._ranks, self._keep, self._best) if found else None
+        self._run = Run(trainer, folder, self._ranks, saver)
+        self._run.begin(request)
+        return self._run
+
+    def _release(self, trainer: training.Trainer) -> None:
+        """``Trainer.run`` finalizes nothing if it fails before its first step."""
+        self.finalize()
+        for entry in trainer._extensions.values():
+            if isinstance(entry.extension, training.extensions.Evaluator):
+                entry.extension.finalize()
+        trainer.updater.finalize()
+
+
+def _one_per_trainer() -> InputError:
+    return InputError(
+        "A trainer takes one Checkpointer, extended once. To load from another place, pass "
+        "source= to maybe_load."
+    )
+
+
+class _ResumingRun:
+    """Replaces one trainer's ``run``: load, let stock code initialize, finish the load."""
+
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        trainer: training.Trainer,
+        request: Request,
+        run: Callable[..., None],
+    ) -> None:
+        self.checkpointer = checkpointer
+        self.run = run
+        self._trainer = trainer
+        self._request = request
+        self._has_begun = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        checkpointer, trainer = self.checkpointer, self._trainer
+        if trainer._done:
+            self.run(*args, **kwargs)  # refuses
+        checkpointer._loads = True
+        try:
+            with contextlib.ExitStack() as until_initialized:
+                run = checkpointer._begin(trainer, self._request)
+                self._prepare_entries(run, until_initialized)
+                self.run(*args, **kwargs)
+        except BaseException:
+            if not self._has_begun:
+                checkpointer._release(trainer)
+            raise
+        finally:
+            checkpointer.finalize()
+            checkpointer._loads = False
+
+    def _prepare_entries(self, run: Run, until_initialized: contextlib.ExitStack) -> None:
+        entries = self._trainer._extensions
+        for entry in entries.values() if run.resumed_from is not None else ():
+            entry.call_before_training = False  # the first run has done that
+            if getattr(entry.trigger, "finished", False):  # stock would skip its initialize
+                until_initialized.callback(setattr, entry, "trigger", entry.trigger)
+                entry.trigger = None
+
+        def after_all_others(trainer: training.Trainer) -> None:
+            until_initialized.close()
+            run.finish_beginning()
+            self._has_begun = True
+
+        @training.make_extension(
+            lambda _: False, "resume", float("-inf"), initializer=after_all_others
+        )
+        def last(trainer: training.Trainer) -> None:
+            pass
+
+        self._trainer.extend(last)
+        until_initialized.callback(entries.pop, last.name)

@@ -1,0 +1,76 @@
+"""Write one model of a checkpoint or snapshot as a plain ``.npz``."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from chainer_mgpu.checkpoint import archive, files, links
+from chainer_mgpu.checkpoint.archive import Saved
+from chainer_mgpu.checkpoint.discovery import read_source
+from chainer_mgpu.checkpoint.folder import FileName
+from chainer_mgpu.checkpoint.messages import shorten, warn
+from chainer_mgpu.checkpoint.values import ARRAY_KINDS, thaw
+from chainer_mgpu.errors import InputError, RunError
+
+
+def export(path: Path, output: Path, *, best: bool, model: str | None, link: str) -> Path:
+    """Write ``output`` and return the file that the weights came from."""
+    if output.suffix == ".ckpt" or output.is_dir() or not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}. Name an .npz file in a folder that exists.")
+    saved = read_source(path)
+    if best:
+        saved = _read_best(saved)
+    weights = _model_values(saved, model)
+    if link:
+        children = sorted({key.partition("/")[0] for key in weights if "/" in key})
+        weights = links.under(weights, link.strip("/") + "/")
+        if not weights:
+            raise InputError(f"--link {link}: the model's children are {shorten(children)}.")
+    arrays = {key: _as_array(value) for key, value in weights.items()}
+    if absent := [key for key, array in arrays.items() if array is None]:
+        warn(
+            f"{shorten(absent)} held no array and cannot be exported without a pickle. "
+            "Load the file with strict=False."
+        )
+
+    def write(file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file, "w") as npz:
+            archive.write_arrays(npz, {f"{k}.npy": a for k, a in arrays.items() if a is not None})
+
+    try:
+        files.write_atomically(output, write)
+    except OSError as error:
+        raise RunError(f"{output} could not be written: {error.strerror}.") from error
+    return saved.path
+
+
+def _read_best(saved: Saved) -> Saved:
+    name = FileName.parse(saved.path.name)
+    if name is None or saved.header is None or saved.header["best"] is None:
+        raise InputError(f"--best: {saved.path} names no best. Train with Checkpointer(best=...).")
+    name = name._replace(iteration=saved.header["best"]["iteration"])
+    return archive.read(saved.path.with_name(str(name)))
+
+
+def _model_values(saved: Saved, model: str | None) -> dict[str, Any]:
+    names = sorted({m[1] for key in saved.values if (m := re.match("updater/model:(.+?)/", key))})
+    if not names:
+        raise InputError(f"{saved.path} is not a checkpoint or a snapshot of a trainer.")
+    if model is None:
+        model = names[0] if len(names) == 1 else "main"
+    if model not in names:
+        raise InputError(f"{saved.path} holds the models {shorten(names)}. Choose with --model.")
+    return links.under(saved.values, f"updater/model:{model}/")
+
+
+def _as_array(frozen: Any) -> np.ndarray | None:
+    try:
+        array = frozen if isinstance(frozen, np.ndarray) else np.asarray(thaw(frozen))
+    except (ValueError, TypeError, KeyError):
+        return None
+    return array if array.dtype.kind in ARRAY_KINDS else None

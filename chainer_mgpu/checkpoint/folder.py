@@ -1,0 +1,149 @@
+"""The checkpoint files of one run: their names, the lock, and which of them are kept."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import re
+import tempfile
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from chainer_mgpu.checkpoint import archive, files
+from chainer_mgpu.errors import InputError, RunError
+
+_FILE_NAME = re.compile(r"(.+)_iter_(0|[1-9][0-9]*)(?:\.rank([0-9]+)of([0-9]+))?\.ckpt")
+
+
+class FileName(NamedTuple):
+    name: str
+    iteration: int
+    rank: int = 0
+    n_ranks: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> FileName | None:
+        match = _FILE_NAME.fullmatch(text)
+        if match is None:
+            return None
+        return cls(match[1], int(match[2]), int(match[3] or 0), int(match[4] or 1))
+
+    def __str__(self) -> str:
+        rank = f".rank{self.rank}of{self.n_ranks}" if self.n_ranks > 1 else ""
+        return f"{self.name}_iter_{self.iteration}{rank}.ckpt"
+
+
+def list_checkpoints(path: Path, suffix: str = "") -> list[FileName]:
+    """The checkpoints of every name and rank in a folder, oldest first."""
+    try:
+        texts = [entry.name for entry in path.iterdir() if entry.name.endswith(suffix)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"The folder {path} cannot be read: {error.strerror}.") from None
+    return sorted(filter(None, (FileName.parse(text.removesuffix(suffix)) for text in texts)))
+
+
+class Folder:
+    """The files that one rank of one checkpointer owns. It touches no others."""
+
+    def __init__(self, path: Path, name: str, rank: int = 0, n_ranks: int = 1) -> None:
+        self.path = path
+        self.name = name
+        self._rank = rank
+        self._n_ranks = n_ranks
+        self._lock: files.Lock | None = None
+
+    def file(self, iteration: int) -> Path:
+        return self.path / str(FileName(self.name, iteration, self._rank, self._n_ranks))
+
+    def iterations(self, suffix: str = "") -> list[int]:
+        owner = (self.name, self._rank, self._n_ranks)
+        return [
+            found.iteration
+            for found in list_checkpoints(self.path, suffix)
+            if (found.name, found.rank, found.n_ranks) == owner
+        ]
+
+    def check_rank_count(self) -> None:
+        for found in list_checkpoints(self.path):
+            if found.name == self.name and found.n_ranks != self._n_ranks:
+                raise InputError(
+                    f"{self.path / str(found)} is of a run on {found.n_ranks} MPI rank(s), and "
+                    f"this run has {self._n_ranks}. Start it on {found.n_ranks}, or use another "
+                    "folder and take the weights with load_weights."
+                )
+
+    def lock(self) -> None:
+        """Claim the folder, and find out now rather than hours later if it is unwritable."""
+        rank = f".rank{self._rank}" if self._rank else ""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = files.Lock(self.path / f"{self.name}{rank}.lock")
+            tempfile.TemporaryFile(dir=self.path).close()
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is saving checkpoints in {self.path}. Stop it, or give this run "
+                "a folder of its own."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Checkpoints cannot be written to {self.path}: {error.strerror}. "
+                "Choose a folder that you can write to."
+            ) from None
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def write(self, saved: archive.Saved) -> None:
+        try:
+            files.write_atomically(saved.path, lambda file: archive.write(file, saved))
+        except OSError as error:
+            raise self.write_error(saved.path, error) from error
+
+    def write_error(self, path: Path, error: OSError) -> RunError:
+        if error.errno in (errno.ENOSPC, errno.EFBIG):
+            fix = "Free some space"
+        else:
+            fix = "Make the folder writable, close any program that holds the file open,"
+        return RunError(
+            f"{path} could not be written: {error.strerror}. Earlier checkpoints are untouched. "
+            f"{fix} and start the run again."
+        )
+
+    def prune(self, keep: int | None, protected: Collection[int]) -> list[str]:
+        """Delete all but the newest ``keep`` and ``protected``, and return what went wrong."""
+        problems = []
+        for iteration in self.iterations()[:-keep] if keep else []:
+            if iteration in protected:
+                continue
+            try:
+                self.file(iteration).unlink(missing_ok=True)
+            except OSError as error:
+                problems.append(
+                    f"The old checkpoint {self.file(iteration)} could not be deleted: "
+                    f"{error.strerror}. This is tried again after the next save."
+                )
+        return problems
+
+    def remove_partial_files(self) -> None:
+        for iteration in self.iterations(files.PARTIAL_SUFFIX):
+            with contextlib.suppress(OSError):  # only wastes space
+                files.partial_path(self.file(iteration)).unlink()
+
+    def set_aside(self, iterations: Iterable[int]) -> Path:
+        """Move files that the run will not continue from into a new subfolder, and return it."""
+        for number in itertools.count(1):
+            aside = self.path / f"{self.name}_unused_{number}"
+            if not Folder(aside, self.name, self._rank, self._n_ranks).iterations():
+                break
+        try:
+            aside.mkdir(exist_ok=True)
+            for iteration in iterations:
+                files.replace(self.file(iteration), aside / self.file(iteration).name)
+        except OSError as error:
+            raise self.write_error(aside, error) from error
+        return aside

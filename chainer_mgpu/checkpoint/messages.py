@@ -1,0 +1,22 @@
+"""Notes and warnings."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+
+from chainer_mgpu.errors import MgpuWarning
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, MgpuWarning, stacklevel=2)
+
+
+def shorten(items: Iterable[str], limit: int = 8) -> str:
+    """Join the first few items and count the rest."""
+    items = list(items)
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

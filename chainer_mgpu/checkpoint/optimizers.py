@@ -1,0 +1,144 @@
+"""What ``Optimizer.serialize`` leaves out: hyperparameters, master weights, hooks, loss scale."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import chainer
+
+from chainer_mgpu.checkpoint import links
+from chainer_mgpu.checkpoint.messages import shorten
+from chainer_mgpu.checkpoint.serializers import Mismatch, Undo
+from chainer_mgpu.checkpoint.values import NotPlain, freeze, thaw, to_host
+
+Hyperparameters = dict[str, dict[str, Any]]  # by parameter name; "" is the optimizer itself
+
+
+class OptimizerState:
+    """One optimizer, its update rules and its model.
+
+    Args:
+        prefixes: Where ``serialize`` puts the optimizer and where the model.
+    """
+
+    def __init__(self, name: str, optimizer: Any, prefixes: tuple[str, str]) -> None:
+        self.name = name
+        self.optimizer = optimizer
+        self.model = optimizer.target
+        self.prefix, self.model_prefix = prefixes
+        self._params = {
+            name: param
+            for name, param in self.model.namedparams()
+            if getattr(param, "update_rule", None) is not None
+        }
+        self.rules = {name: param.update_rule for name, param in self._params.items()}
+        self._script_values = self.hyperparameters()
+        self._first_values = self._script_values
+        self._script_frozen = [name for name, rule in self.rules.items() if not rule.enabled]
+        self.numbers: dict[str, float] = {}
+
+    def _holders(self) -> dict[str, Any]:
+        owners = {"": self.optimizer, **self.rules}
+        return {name: o.hyperparam for name, o in owners.items() if hasattr(o, "hyperparam")}
+
+    def hyperparameters(self) -> Hyperparameters:
+        """Each holder's own values, frozen. A rule inherits the rest."""
+        found: Hyperparameters = {}
+        for name, holder in self._holders().items():
+            for key, value in vars(holder).items():
+                if key != "_parent":
+                    with contextlib.suppress(NotPlain):  # a function is part of the script
+                        frozen = freeze(value)
+                        found.setdefault(name, {})[key] = frozen
+        return found
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "class": type(self.optimizer).__name__,
+            "hyperparameters": self.hyperparameters(),
+            "first_hyperparameters": self._first_values,
+            "frozen": self._script_frozen,
+            "dynamic_loss_scale": bool(self.optimizer._loss_scaling_is_dynamic),
+            "master_weights": {
+                name: to_host(rule._fp32_param.array)
+                for name, rule in self.rules.items()
+                if rule._fp32_param is not None and rule._fp32_param.array is not None
+            },
+            "recurrent_state": links.capture_recurrent_state(self.model),
+        }
+
+    def changed_numbers(self) -> list[str]:
+        now = links.plain_numbers(self.model)
+        return [key for key, value in self.numbers.items() if now.get(key, value) != value]
+
+    def check(self, state: dict[str, Any]) -> None:
+        if state["class"] != type(self.optimizer).__name__:
+            raise Mismatch(
+                f'optimizer "{self.name}" was {state["class"]} and is now '
+                f"{type(self.optimizer).__name__}"
+            )
+
+    def remember(self, undo: Undo) -> None:
+        for target in (self.optimizer, *self.rules.values(), *self._holders().values()):
+            undo.remember(target)
+        for rule in self.rules.values():
+            if rule.state is not None:
+                undo.remember(rule.state)
+
+    def make_room(self, values: dict[str, Any]) -> None:
+        """Give each rule the saved state's keys, which may depend on saved hyperparameters."""
+        keys: dict[str, list[str]] = {}
+        for key in links.under(values, self.prefix):
+            name, _, last = f"/{key}".rpartition("/")
+            if last != "t":
+                keys.setdefault(name, []).append(last)
+        for name, rule in self.rules.items():
+            if name in keys and type(rule).serialize is chainer.UpdateRule.serialize:
+                rule._state = dict.fromkeys(keys[name])
+
+    def restore_master_weights(self, state: dict[str, Any]) -> None:
+        for name, master in state["master_weights"].items():
+            if name in self.rules:
+                param = self._params[name]
+                rule = param.update_rule
+                rule._fp32_param = chainer.Parameter(param.device.send(master), name=param.name)
+
+    def restore_hyperparameters(
+        self, state: dict[str, Any], script_wins: Collection[str]
+    ) -> list[str]:
+        """Put the saved values back, and return notes on what the script had changed."""
+        saved, first = state["hyperparameters"], state["first_hyperparameters"]
+        overridden = []
+        for name, holder in self._holders().items():
+            values, first_values = saved.get(name, {}), first.get(name, {})
+            for key in first_values.keys() - values.keys() - set(script_wins):
+                vars(holder).pop(key, None)  # the run had gone back to inheriting it
+            for key in values.keys() - set(script_wins):
+                setattr(holder, key, thaw(values[key], self.model.device))
+                script = self._script_values.get(name, {})
+                if key in script and all(
+                    _differ(script[key], known) for known in (first_values.get(key), values[key])
+                ):
+                    label = f"{key} of {name}" if name else key
+                    overridden.append(
+                        f"{label} = {getattr(holder, key)} (the script says {thaw(script[key])})"
+                    )
+        self._first_values = first
+        notes = []
+        if overridden:
+            notes.append(
+                f'The checkpoint overrides the script for optimizer "{self.name}": '
+                f"{shorten(sorted(overridden))}. To change a value, name it in "
+                "maybe_load(script_wins=...)."
+            )
+        before, now = set(state["frozen"]), set(self._script_frozen)
+        for label, names in (("unfrozen", before - now), ("frozen", now - before)):
+            if names:
+                notes.append(f"Newly {label}: {shorten(sorted(names))}.")
+        return notes
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return str(thaw(a)) != str(thaw(b))

@@ -1,0 +1,240 @@
+"""One run of a trainer under a checkpointer: the resume at its start, and the gaps between steps.
+
+``Trainer.run`` asks its stop trigger once between any two steps, after all extensions. That is the
+one moment at which the state is whole, so saves and stops happen there.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chainer.training import triggers
+
+from chainer_mgpu.checkpoint import discovery, signals, stock
+from chainer_mgpu.checkpoint.folder import Folder
+from chainer_mgpu.checkpoint.messages import note, warn
+from chainer_mgpu.checkpoint.ranks import Ranks
+from chainer_mgpu.checkpoint.saver import Saver
+from chainer_mgpu.checkpoint.state import TrainerState
+from chainer_mgpu.errors import InputError, MgpuError
+
+
+@dataclass
+class Request:
+    """The arguments of ``maybe_load``."""
+
+    optimizer: Any
+    source: Path | None
+    script_wins: Collection[str]
+
+
+class _Vote(NamedTuple):
+    """What one rank has to say between two steps."""
+
+    finished: bool
+    save: bool
+    write_failed: bool
+    signal: int
+    best: float | None
+
+
+class _StopTrigger:
+    """Stands in for the stop trigger just long enough for ``Trainer.run`` to pick it up."""
+
+    def __init__(self, run: Run, trigger: Any) -> None:
+        self._run = run
+        self._trigger = trigger
+
+    def __call__(self, trainer: Any) -> bool:
+        if trainer.stop_trigger is self:
+            trainer.stop_trigger = self._trigger
+        return self._run.between_steps()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trigger, name)
+
+
+class Run:
+    """``saver`` is None if the checkpointer only loads."""
+
+    def __init__(self, trainer: Any, folder: Folder, ranks: Ranks, saver: Saver | None) -> None:
+        self.save_is_due = False
+        self.resumed_from: int | None = None
+        self.already_finished = False
+        self.saver = saver
+        self._trainer = trainer
+        self._stop_trigger = trainer.stop_trigger
+        self._folder = folder
+        self._ranks = ranks
+        self._signals = signals.StopSignals()
+        self._choice = discovery.Choice()
+        self._script_wins: Collection[str] = ()
+        self._state: TrainerState | None = None
+        self._resume: TrainerState | stock.StockResume | None = None
+        self._step_began: float | None = None
+
+    def begin(self, request: Request | None) -> None:
+        """Claim the folder and load. The extensions' ``initialize`` comes next."""
+        if self.saver is not None:
+            self._ranks.together(self._folder.lock)
+        self._state = TrainerState(self._trainer, request and request.optimizer)
+        if request is None:
+            self._ranks.together(self._refuse_to_start_over)
+            return
+        self._script_wins = request.script_wins
+        self._choice = discovery.choose(self._folder, request.source, self._ranks)
+        snapshot = stock.take_over_autoload(self._trainer)
+        if self._ranks.size == 1 and self._choice.saved is None and snapshot is not None:
+            self._choice = discovery.choose(self._folder, snapshot, self._ranks)
+        saved = self._choice.saved
+        if saved is None:
+            return
+        resume = self._resume = self._state if saved.header else stock.StockResume(self._state)
+        notes = self._ranks.together(lambda: resume.load(saved))
+        self.resumed_from = int(self._trainer.updater.iteration)
+        if len(set(found := self._ranks.gather(self.resumed_from))) > 1:
+            raise InputError(f"The ranks' sources are of different iterations: {found}.")
+        for text in (f"Resuming from {saved.path} at iteration {self.resumed_from}.", *notes):
+            self._ranks.note(text)
+
+    def _refuse_to_start_over(self) -> None:
+        self._folder.check_rank_count()
+        if found := self._folder.iterations():
+            raise InputError(
+                f"{self._folder.path} holds checkpoints up to iteration {found[-1]}. Call "
+                "checkpointer.maybe_load(trainer) to continue that run, or use another folder."
+            )
+
+    def finish_beginning(self) -> None:
+        """Put back what ``initialize`` may have changed, and take over the gaps between steps."""
+        assert self._state is not None
+        self._state.mark_initialized()
+        saved, resume = self._choice.saved, self._resume
+        if saved is not None and resume is not None:
+            for text in self._ranks.together(lambda: resume.finish_load(saved, self._script_wins)):
+                self._ranks.note(text)
+        if self.saver is not None:
+            self._ranks.together(self._tidy_folder)
+            self._signals.listen()
+        self._choice = discovery.Choice()  # frees the loaded arrays
+        self._stop_trigger = self._trainer.stop_trigger
+        self._trainer.stop_trigger = _StopTrigger(self, self._stop_trigger)
+
+    def _tidy_folder(self) -> None:
+        """Only now that the load has succeeded is anything in the folder touched."""
+        assert self.saver is not None
+        choice = self._choice
+        if choice.unused:
+            aside = self._folder.set_aside(choice.unused)
+            note(f"Checkpoints that this run does not continue were moved to {aside}.")
+        self._folder.remove_partial_files()
+        self.saver.origin = choice.origin
+        if choice.saved and choice.saved.header and self.resumed_from in self._folder.iterations():
+            self.saver.continue_from(choice.saved.header)
+
+    def between_steps(self) -> bool:
+        """Save if it is time, and return whether the run is over."""
+        state, saver, trainer = self._state, self.saver, self._trainer
+        assert state is not None
+        iteration = trainer.updater.iteration
+        has_stepped = self._step_began is not None
+        just_resumed = not has_stepped and self.resumed_from is not None
+        # The stop trigger is saved as it was before this call. A resumed run asks it again, and
+        # so stays finished unless the script has raised the limit.
+        stop_state = state.stop_trigger.capture() if saver is not None else {}
+        finished = (just_resumed and self._is_past_the_end()) or bool(self._stop_trigger(trainer))
+        vote = self._agree(
+            _Vote(
+                finished=finished,
+                save=self.save_is_due,
+                write_failed=saver is not None and saver.writer.has_failed,
+                signal=self._signals.received,
+                best=saver.new_best(trainer.observation) if saver and has_stepped else None,
+            )
+        )
+        self.save_is_due = False
+
+        if saver is not None:
+            is_last = vote.finished or bool(vote.signal)
+            is_due = vote.save or vote.best is not None or (is_last and has_stepped)
+            if is_due and saver.last_iteration != iteration:
+                saver.save(state, stop_state, vote.finished, vote.best)
+            if is_last or vote.write_failed:
+                saver.flush()
+            if vote.finished and has_stepped and self._ranks.rank == 0:
+                saver.check_metric()
+        if vote.finished and just_resumed:
+            self.already_finished = True
+            self._ranks.note(
+                f"This run has already finished, at iteration {iteration}. Raise its length to "
+                "train on. To start afresh, use another output folder, or delete "
+                f"{self._folder.path / self._folder.name}_iter_*.ckpt."
+            )
+        if vote.finished:
+            return True
+        if vote.signal:
+            self._ranks.note(f"Stopped at iteration {iteration}. Run the same command to continue.")
+            raise SystemExit(signals.exit_code(vote.signal))
+        state.randomness.seed_step(iteration)
+        self._step_began = time.monotonic()
+        return False
+
+    def _agree(self, own: _Vote) -> _Vote:
+        """What one rank wants, all do. The metric is rank 0's."""
+        votes = self._ranks.gather(own)
+        return _Vote(
+            finished=any(vote.finished for vote in votes),
+            save=any(vote.save for vote in votes),
+            write_failed=any(vote.write_failed for vote in votes),
+            signal=max(vote.signal for vote in votes),
+            best=votes[0].best,
+        )
+
+    def _is_past_the_end(self) -> bool:
+        """Stock triggers test for a crossing, which a run that is beyond its end never makes."""
+        trigger = self._stop_trigger
+        if isinstance(trigger, triggers.EarlyStoppingTrigger):
+            trigger = trigger._max_trigger
+        if type(trigger) is triggers.IntervalTrigger:
+            length = trigger.period
+        elif type(trigger) is triggers.ManualScheduleTrigger and trigger.points:
+            length = min(trigger.points)
+        else:
+            return False
+        updater = self._trainer.updater
+        return (
+            updater.iteration if trigger.unit == "iteration" else updater.epoch_detail
+        ) >= length
+
+    def seconds_unsaved_after_next_step(self) -> float:
+        assert self.saver is not None
+        now = time.monotonic()
+        return now - self.saver.saved_at + (now - (self._step_began or now))
+
+    def close(self) -> None:
+        """Finish the write in progress and release everything. Other ranks may be gone by now."""
+        try:
+            if self.saver is not None:
+                self._wait_for_writer(self.saver)
+        finally:
+            self._signals.close()
+            self._folder.unlock()
+            if self._state is not None:
+                self._state.close()
+            if isinstance(self._trainer.stop_trigger, _StopTrigger):
+                self._trainer.stop_trigger = self._stop_trigger
+
+    @staticmethod
+    def _wait_for_writer(saver: Saver) -> None:
+        is_failing = sys.exc_info()[1] is not None
+        try:
+            saver.writer.wait()
+        except MgpuError as error:
+            if not is_failing:
+                raise
+            warn(str(error))  # raising would hide the error that is ending the run

@@ -1,0 +1,116 @@
+"""Decide what a save contains and which files stay, and hand it to the writer."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import time
+from typing import Any
+
+import chainer
+
+import chainer_mgpu
+from chainer_mgpu.checkpoint import files
+from chainer_mgpu.checkpoint.archive import Saved
+from chainer_mgpu.checkpoint.folder import Folder
+from chainer_mgpu.checkpoint.messages import warn
+from chainer_mgpu.checkpoint.ranks import Ranks
+from chainer_mgpu.checkpoint.state import TrainerState
+from chainer_mgpu.checkpoint.values import to_host
+from chainer_mgpu.checkpoint.writer import Writer
+
+
+class Saver:
+    """Every rank must call :meth:`save` and :meth:`flush` at the same steps."""
+
+    def __init__(
+        self, folder: Folder, ranks: Ranks, keep: int | None, best: tuple[str, str] | None
+    ) -> None:
+        self.writer = Writer()
+        self.origin: dict[str, str] | None = None
+        self.saved_at = time.monotonic()
+        self.last_iteration: int | None = None
+        self._folder = folder
+        self._ranks = ranks
+        self._keep = keep
+        self._metric = best
+        self._best: dict[str, Any] | None = None
+        self._protected: set[int] = set()
+
+    def continue_from(self, header: dict[str, Any]) -> None:
+        """Take over from a checkpoint in this folder."""
+        self.last_iteration = header["iteration"]
+        best = header["best"]
+        if best is not None and self._metric in (None, (best["key"], best["mode"])):
+            self._best = best
+        self._protected = self._needed()
+
+    def _needed(self) -> set[int]:
+        best = None if self._best is None else self._best["iteration"]
+        return {iteration for iteration in (self.last_iteration, best) if iteration is not None}
+
+    def new_best(self, observation: dict[str, Any]) -> float | None:
+        """The metric's value in this step, if it is the best so far."""
+        if self._metric is None or self._metric[0] not in observation:
+            return None
+        key, mode = self._metric
+        value = float(to_host(chainer.as_array(observation[key])))
+        sign = 1 if mode == "max" else -1
+        is_better = self._best is None or sign * value > sign * self._best["value"]
+        return value if is_better and not math.isnan(value) else None
+
+    def save(
+        self, state: TrainerState, stop_trigger: dict[str, Any], finished: bool, best: float | None
+    ) -> None:
+        # Waiting first keeps one copy in memory, and proves that all ranks have the last file.
+        self._ranks.together(self.writer.wait)
+        iteration = int(state.updater.iteration)
+        path = self._folder.file(iteration)
+        if self._ranks.size > 1 and self.last_iteration is None:
+            self._ranks.together(lambda: self._announce(iteration))
+        common = self._protected if self._ranks.size > 1 else set()
+        self.last_iteration, self.saved_at = iteration, time.monotonic()
+        if best is not None:
+            key, mode = self._metric or ("", "")
+            self._best = {"key": key, "mode": mode, "value": best, "iteration": iteration}
+        self._protected = self._needed()
+        protected = self._protected | common
+        header = {
+            "iteration": iteration,
+            "epoch": float(getattr(state.updater, "epoch_detail", 0)),
+            "finished": finished,
+            "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            "ranks": self._ranks.size,
+            "best": self._best,
+            "origin": self.origin,
+            "written_by": chainer_mgpu.__version__,
+        }
+        values, extras = state.capture(stop_trigger)
+        saved = Saved(path, values, header, extras)
+
+        def write() -> list[str]:
+            self._folder.write(saved)
+            return self._folder.prune(self._keep, protected)
+
+        self.writer.start(write)
+
+    def _announce(self, iteration: int) -> None:
+        """Leave a trace, so that a first save that was cut short differs from a lost disk."""
+        path = files.partial_path(self._folder.file(iteration))
+        try:
+            path.touch()
+        except OSError as error:
+            raise self._folder.write_error(path, error) from error
+
+    def flush(self) -> None:
+        self._ranks.together(self.writer.wait)
+        if self._ranks.size > 1:  # all have the newest file now, so the one before can go
+            for problem in self._folder.prune(self._keep, self._protected):
+                warn(problem)
+
+    def check_metric(self) -> None:
+        if self._metric is not None and self._best is None:
+            warn(
+                f'"{self._metric[0]}" was never reported, so no best checkpoint was kept. '
+                "Give best= a key that appears in the log."
+            )

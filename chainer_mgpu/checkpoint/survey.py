@@ -1,0 +1,232 @@
+"""Find the state of an object that has no ``serialize``, or only a stock one with gaps.
+
+The rule: instance attributes that are plain data can be saved, following nested triggers and other
+callables. Anything else is only watched, so that a change in it can be reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import chainer
+import numpy as np
+from chainer import training
+from chainer.backends import cuda
+from chainer.training import extensions
+from chainer.training.extensions import variable_statistics_plot
+
+from chainer_mgpu.checkpoint import iterators
+from chainer_mgpu.checkpoint.serializers import Recorder
+from chainer_mgpu.checkpoint.values import SCALARS, NotPlain, digest, freeze
+
+Address = tuple[Any, ...]  # attribute names, list indices and dict keys, from the root
+
+_NOT_STATE = (
+    type, types.ModuleType, io.IOBase, logging.Logger, training.Trainer, training.Updater,
+    chainer.backend.Device, chainer.optimizer.Hyperparameter, chainer.dataset.DatasetMixin,
+    extensions.snapshot_writers.Writer,
+)  # fmt: skip
+_STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
+# Attributes that belong to one process, or that are saved another way.
+_SKIPPED: dict[Any, Collection[str]] = {
+    extensions.PrintReport: {"_header"},
+    extensions.ProgressBar: {"_pbar", "_recent_timing"},
+    training.triggers.OnceTrigger: {"_flag_resumed"},
+    chainer.UpdateRule: {"_state", "_fp32_param", "t"},
+    chainer.Optimizer: {"t", "epoch"},
+    training.Updater: {"_iterators", "_optimizers", "iteration"},
+    chainer.dataset.Iterator: {"dataset"},
+}
+_MAX_ITEMS = 200  # of a container that is not plain; a longer one is watched
+_ever_changing = itertools.count()
+
+
+class Slot(NamedTuple):
+    """One value. ``mark`` changes when it does; ``how`` is "plain", "serialize" or "watch"."""
+
+    value: Any
+    mark: str
+    how: str
+
+
+def has_own_serialize(target: Any) -> bool:
+    """Whether someone other than Chainer wrote the object's ``serialize``."""
+    method = getattr(target, "serialize", None)
+    return callable(method) and not getattr(method, "__module__", "").startswith("chainer.")
+
+
+def needs_survey(target: Any) -> bool:
+    """False where the object's own ``serialize`` is trusted to be complete."""
+    return not has_own_serialize(target) or any(
+        kind.__module__.startswith(("chainer.training.extensions.", "chainer.training.triggers."))
+        and "serialize" in vars(kind)
+        for kind in type(target).__mro__
+    )
+
+
+@functools.cache
+def _skipped(kind: type) -> frozenset[str]:
+    return frozenset(n for base, names in _SKIPPED.items() if issubclass(kind, base) for n in names)
+
+
+class Survey:
+    """The slots of ``root`` by address.
+
+    Args:
+        known: Names of the objects that are saved elsewhere, by ``id``.
+    """
+
+    def __init__(self, root: Any, known: dict[int, str]) -> None:
+        self.slots: dict[Address, Slot] = {}
+        self.objects: list[Any] = []
+        self._known = known
+        self._seen: set[int] = set()
+        self._descend(root, ())
+
+    def _watch(self, address: Address, value: Any, mark: str) -> None:
+        self.slots[address] = Slot(value, mark, "watch")
+
+    def _descend(self, target: Any, address: Address) -> None:
+        self._seen.add(id(target))
+        self.objects.append(target)
+        if isinstance(target, types.MethodType):
+            if not self._is_elsewhere(target.__self__) and id(target.__self__) not in self._seen:
+                self._descend(target.__self__, (*address, "__self__"))
+            return
+        for name, value in _hidden_values(target):
+            self._watch((*address, f"<{name}>"), value, self._outline(value))
+        skipped = _skipped(type(target))  # type: ignore[arg-type]
+        for name, value in _attributes(target):
+            if name not in skipped:
+                self._visit(value, (*address, name))
+
+    def _visit(self, value: Any, address: Address) -> None:
+        if type(value) in SCALARS:
+            self.slots[address] = Slot(value, digest(value), "plain")
+            return
+        if self._is_elsewhere(value):
+            self._watch(address, value, self._known.get(id(value), ""))
+            return
+        with contextlib.suppress(NotPlain):
+            self.slots[address] = Slot(value, digest(freeze(value, copy=False)), "plain")
+            return
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_ITEMS:
+            self._watch(address, value, f"{len(value)} items")
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(key) in (str, int):
+                    self._visit(item, (*address, key))
+                else:
+                    self._watch((*address, f"<{key!r}>"), item, self._outline(item))
+        elif isinstance(value, chainer.dataset.Iterator):
+            if getattr(value, "repeat", False):  # the others are reset before each pass
+                self._record(value, address)
+            if hasattr(value, "order_sampler"):
+                self._visit(value.order_sampler, (*address, "order_sampler"))
+        elif isinstance(value, (chainer.Link, chainer.Optimizer)):
+            self._record(value, address)
+        elif has_own_serialize(value):
+            self._record(value, address)
+            if needs_survey(value):
+                self._descend(value, address)
+        elif callable(value) or isinstance(value, _STOCK_HELPERS):
+            self._watch(address, value, kind_of(value))
+            self._descend(value, address)
+        else:
+            self._watch(address, value, self._outline(value))
+
+    def _record(self, value: Any, address: Address) -> None:
+        self.slots[address] = Slot(value, digest(record(value)), "serialize")
+
+    def _is_elsewhere(self, value: Any) -> bool:
+        if id(value) in self._known or isinstance(value, _NOT_STATE):
+            return True
+        if isinstance(value, chainer.Link):  # a wrapper or a shallow copy of the trained model
+            return all(id(param._data) in self._known for param in value.params())
+        if type(value).__module__.startswith("chainer_mgpu."):  # replicas, workers, buffers
+            return not callable(value) and not hasattr(value, "serialize")
+        return False
+
+    def _outline(self, value: Any, depth: int = 0) -> str:
+        """A mark for a value that cannot be saved. Large values are only sampled."""
+        if type(value) in SCALARS or isinstance(value, np.generic):
+            return repr(value)[:100]
+        if self._is_elsewhere(value) or isinstance(value, argparse.Namespace) or depth > 3:
+            return self._known.get(id(value), "")
+        if isinstance(value, cuda.ndarray):
+            return digest(freeze(value)) if value.size < 10_000 else str(value.shape)
+        if isinstance(value, np.ndarray):
+            sample = value.flat[:: value.size // 1000 + 1]
+            return str(value.shape) if value.dtype.hasobject else digest(sample)
+        if isinstance(value, chainer.dataset.Iterator):
+            return str(getattr(value, "epoch_detail", "")) if getattr(value, "repeat", 0) else ""
+        if isinstance(value, Iterator):  # a generator's position cannot be seen
+            return "" if hasattr(value, "write") else f"#{next(_ever_changing)}"
+        if isinstance(value, (list, tuple, set, collections.deque, dict)):
+            items = value.values() if isinstance(value, dict) else value
+            parts = [len(value), *itertools.islice(items, 20)]
+        else:
+            with contextlib.suppress(NotPlain):
+                return digest(freeze(value, copy=False))
+            parts = [kind_of(value), *(item for _, item in _attributes(value))]
+        return digest(" ".join(self._outline(part, depth + 1) for part in parts))
+
+
+def kind_of(target: Any) -> str:
+    """The name of a function, or of an object's class."""
+    is_function = isinstance(target, (types.FunctionType, types.MethodType))
+    return target.__name__ if is_function else type(target).__name__
+
+
+def serialize_of(target: Any) -> Callable[[Any], None]:
+    if isinstance(target, chainer.dataset.Iterator):
+        return iterators.quiet_serialize(target)
+    return target.serialize
+
+
+def record(target: Any) -> dict[str, Any]:
+    recorder = Recorder()
+    serialize_of(target)(recorder)
+    return recorder.values
+
+
+def _attributes(target: Any) -> list[tuple[str, Any]]:
+    found = list(getattr(target, "__dict__", {}).items())
+    for name in _slot_names(type(target)):  # type: ignore[arg-type]
+        if hasattr(target, name):
+            found.append((name, getattr(target, name)))
+    return found
+
+
+@functools.cache
+def _slot_names(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _hidden_values(target: Any) -> Iterator[tuple[str, Any]]:
+    """What a function carries outside its attributes."""
+    if isinstance(target, functools.partial):
+        yield "arguments", [target.func, *target.args, *target.keywords.values()]
+    elif isinstance(target, types.FunctionType):
+        if target.__defaults__:
+            yield "defaults", target.__defaults__
+        for name, cell in zip(target.__code__.co_freevars, target.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield f"closure {name}", cell.cell_contents

@@ -1,0 +1,43 @@
+"""Write one checkpoint at a time in the background."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from chainer_mgpu.checkpoint.messages import warn
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._warnings: list[str] = []
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def start(self, job: Callable[[], list[str]]) -> None:
+        """Run ``job``, which returns warnings. Call :meth:`wait` first."""
+
+        def work() -> None:
+            try:
+                self._warnings = job()
+            except BaseException as error:
+                self._error = error
+
+        # Not a daemon: the interpreter finishes the file before it exits.
+        self._thread = threading.Thread(target=work, name="checkpoint writer", daemon=False)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Wait for the write in progress, and raise its failure here, once."""
+        while self._thread is not None and self._thread.is_alive():
+            self._thread.join(0.1)  # on Windows, Ctrl-C cannot interrupt a wait without an end
+        error, self._error = self._error, None
+        texts, self._warnings = self._warnings, []
+        if error is not None:
+            raise error
+        for text in texts:
+            warn(text)
