@@ -66,7 +66,7 @@ def _results_of(max_candidates: int | None, model: Any, shard: Sequence[Any]) ->
         ):
             raise InputError(
                 "DetectionEvaluator needs examples (img, bbox, label) or (img, bbox, label, "
-                "difficult), with integer labels. Give it the data set without a training transform."
+                "difficult), with integer labels. Give it the data set with no training transform."
             )
     found = detect(model, [example[0] for example in shard], max_candidates)
     return [

@@ -13,7 +13,7 @@ from chainercv.transforms import resize_bbox
 from chainer_mgpu.detection.coder import BoxCoder
 from chainer_mgpu.detection.loss import weight_dtype
 
-# Far above what a trained model passes at the `evaluate` preset; an untrained SSD300 passes 170,000.
+# Far above what a trained model passes at a score of 0.01. An untrained SSD300 passes 170,000.
 MAX_CANDIDATES = 20_000
 
 

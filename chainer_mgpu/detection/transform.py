@@ -67,10 +67,23 @@ class ValidationSet:
     """A ``DetectionDataset`` as ``(img, bbox, label, difficult)``, which VOC's metric needs.
 
     ``img`` is ``(3, H, W)`` uint8 RGB, a quarter of the usual size on its way from a data worker.
+
+    Args:
+        dataset: A ``DetectionDataset``.
+        label_names: The model's classes, if they may differ from those of the data. Labels are
+            renumbered to match, and data with a class that the model lacks is refused.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, label_names: Sequence[str] | None = None) -> None:
+        known = list(dataset.label_names if label_names is None else label_names)
+        unknown = [name for name in dataset.label_names if name not in known]
+        if unknown:
+            raise InputError(
+                f"The data has the class {unknown[0]!r}, but the model knows only "
+                f"{', '.join(known)}. Give --data with the classes that it was trained on."
+            )
         self._dataset = dataset
+        self._renumbered = np.array([known.index(name) for name in dataset.label_names], np.int32)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -79,7 +92,8 @@ class ValidationSet:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         img = self._dataset.read_pixels(index).transpose(2, 0, 1)
-        return (img, *self._dataset.annotation(index))
+        bbox, label, difficult = self._dataset.annotation(index)
+        return img, bbox, self._renumbered[label], difficult
 
 
 class JoinedDataset:

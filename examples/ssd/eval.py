@@ -1,0 +1,48 @@
+"""Score a trained detector: AP for each class, VOC and COCO mAP, and precision-recall plots.
+
+    python examples/ssd/eval.py result/my-pictures-ssd-resnet18 --split test
+
+The model, its classes and the data are all found from the folder that train.py wrote.
+"""
+
+from pathlib import Path
+
+import chainer_mgpu as mgpu
+from chainer_mgpu import detection, experiment
+from chainer_mgpu.detection.inference import MAX_CANDIDATES
+from chainer_mgpu.detection.report import write_report
+from chainer_mgpu.detection.sources import open_split
+from chainer_mgpu.experiment.outputs import folder_of, make_folder
+
+
+def main():
+    parser = experiment.ArgumentParser(__doc__)
+    experiment.add_inference_flags(parser, batchsize=8)
+    add = parser.add_argument
+    add("--data", help="a labelled folder, or voc (default: the training run's)")
+    add("--split", "--val-split", help="a name, or all (default: the run's --val-split)")
+    add("--out", "-o", metavar="DIR", help="(default: <result>/eval-<split>)")
+    args = parser.parse_args()
+    devices = experiment.find_devices(args)
+    model, settings = detection.load_model(args.result, args.best)
+    model.use_preset("evaluate")
+
+    root = args.data or experiment.find_data(args.result)
+    split = args.split or settings["val_split"]
+    dataset = open_split(root, None if split == "all" else split)
+    examples = detection.ValidationSet(dataset, settings["label_names"])
+    out = make_folder(args.out or folder_of(args.result) / f"eval-{Path(split).stem}")
+    print(f"Evaluating on {len(examples)} pictures of {root}, split {split}.\n")
+
+    with mgpu.PrefetchIterator(examples, args.batchsize, repeat=False, shuffle=False) as iterator:
+        evaluator = detection.DetectionEvaluator(
+            iterator, model, devices=devices, max_candidates=MAX_CANDIDATES
+        )
+        results = evaluator.collect()
+        evaluator.finalize()
+    print(write_report(out, results, settings["label_names"]))
+    print(f"\nThe plots and metrics.json are in {out}.")
+
+
+if __name__ == "__main__":
+    experiment.main(main)
