@@ -99,7 +99,7 @@ class Script:
         trainer = training.Trainer(updater, self.stop(), str(out))
         trainer.extend(Rates(), name="rates")
         if self.log:
-            trainer.extend(extensions.LogReport(trigger=(3, "iteration"), filename=None))
+            trainer.extend(extensions.LogReport(trigger=(3, "iteration"), log_name=None))
         return trainer
 
     def run(self, out, save_every=None, crash_at=None, seed=0, load=None, **options):

@@ -166,8 +166,9 @@ def prefetching(kind, random_state=None, transform=False, **options):
     return make
 
 
-def no_dropout():
-    return Net(dropout=0)
+def draws_nothing():
+    """A model that cannot race with a prefetching thread for NumPy's generator."""
+    return L.Linear(4, 3)
 
 
 OPTIMIZERS = [
@@ -202,7 +203,9 @@ CASES = {
     "VariableStatisticsPlot": extending(observed_statistics_plot),
     "ParameterStatistics": extending(
         lambda t: (
-            extensions.ParameterStatistics(model_of(t), {"sum": lambda x: x.sum()}, trigger=every(3)),
+            extensions.ParameterStatistics(
+                model_of(t), {"sum": lambda x: x.sum()}, trigger=every(3)
+            ),
             None,
         )
     ),
@@ -235,11 +238,13 @@ CASES = {
         ),
     ),
     "a user's trigger": halving(EveryFifthCall),
-    "nested triggers": halving(lambda: EitherOf(EveryFifthCall(), triggers.IntervalTrigger(3, "iteration"))),
+    "nested triggers": halving(
+        lambda: EitherOf(EveryFifthCall(), triggers.IntervalTrigger(3, "iteration"))
+    ),
     "a sampler's own generator": Script(iterator=prefetching(iterators.SerialIterator, True)),
     "MultithreadIterator": Script(iterator=prefetching(iterators.MultithreadIterator)),
     "MultithreadIterator, random transform": Script(
-        model=no_dropout, iterator=prefetching(iterators.MultithreadIterator, transform=True)
+        model=draws_nothing, iterator=prefetching(iterators.MultithreadIterator, transform=True)
     ),
     "MultiprocessIterator": Script(
         iterator=prefetching(iterators.MultiprocessIterator, True, n_processes=1, n_prefetch=4)
@@ -252,7 +257,7 @@ CASES = {
             chainer.datasets.TransformDataset(data, jitter), 6, n_workers=0
         )
     ),
-}  # fmt: skip
+}
 GPUS = pytest.param("1,0", marks=pytest.mark.gpu(2))
 
 
@@ -316,7 +321,7 @@ def test_any_stop_point_and_registration_order(tmp_path_factory, stop, order, pr
             lambda: trainer.extend(
                 extensions.ExponentialShift("momentum", 0.9), trigger=EveryFifthCall()
             ),
-            lambda: trainer.extend(extensions.LogReport(trigger=(1, "epoch"), filename=None)),
+            lambda: trainer.extend(extensions.LogReport(trigger=(1, "epoch"), log_name=None)),
         ]
         for index in order:
             if out.name != "plain" or index > 1:
