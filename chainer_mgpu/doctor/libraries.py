@@ -66,9 +66,12 @@ def _import_binding(name: str) -> str:
 def _compile_kernel() -> str:
     import cupy
 
+    compiler = cupy.cuda.compiler
     version = "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+    # CuPy's own options. Its public way to compile asks for the current card.
     options = cupy._core.core.assemble_cupy_compiler_options(())
-    cupy.cuda.compiler.compile_using_nvrtc(_KERNEL, options, arch="75")
+    options += (*compiler._get_extra_include_dir_opts(), "--device-as-default-execution-space")
+    compiler._NVRTCProgram(_KERNEL).compile(options)
     return f"{version}, compiles a kernel"
 
 

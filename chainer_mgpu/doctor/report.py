@@ -27,7 +27,7 @@ def examine(devices: str | None, with_proof: bool = True) -> Iterator[Finding]:
     gpu_findings = _check_gpu_side()
     has_gpu = yield from _passes(gpu_findings if needs_gpu else map(_soften, gpu_findings))
     if has_chainer and with_proof:
-        yield from _prove((devices or "auto") if has_gpu else _CPU_REPLICAS)
+        yield from _prove(devices or ("auto" if has_gpu else _CPU_REPLICAS))
 
 
 def _check_gpu_side() -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from chainer_mgpu.doctor.findings import Finding, Status, describe_error, format_size
 
+VC_RUNTIME = "MSVCP140.dll"
 _PINNED_PROBE_BYTES = 512 * 2**20  # about what SSD300 needs on four cards
 # Windows charges all reserved memory, a card's included, to RAM plus the paging file.
 _SMALLEST_PAGING_FILE = 2**30
@@ -17,16 +18,16 @@ def check_vc_runtime() -> Iterator[Finding]:
     if sys.platform != "win32":
         return
     try:
-        ctypes.CDLL("msvcp140.dll")
+        ctypes.CDLL(VC_RUNTIME)
     except OSError:
         yield Finding(
             Status.FAIL,
             "VC++ runtime",
-            "MSVCP140.dll, which CuPy needs, is missing.",
+            f"{VC_RUNTIME}, which CuPy needs, is missing.",
             "Install the Visual C++ Redistributable: https://aka.ms/vs/17/release/vc_redist.x64.exe",
         )
     else:
-        yield Finding(Status.OK, "VC++ runtime", "MSVCP140.dll loads")
+        yield Finding(Status.OK, "VC++ runtime", f"{VC_RUNTIME} loads")
 
 
 def check_memory() -> Iterator[Finding]:

@@ -5,6 +5,8 @@ Like run.py, which it starts, it needs only the standard library of Python 3.7 o
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 import subprocess
@@ -116,7 +118,23 @@ def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
 
 
 def add_latest_model(task: str, arguments: list[str]) -> list[str]:
-    return arguments
+    """Dropped pictures name no model, so put the newest result of the right kind before them."""
+    if not arguments:
+        raise UsageError(f"Drop pictures or folders on {task}.bat, or see {task}.bat --help.")
+    first = Path(arguments[0])
+    if not first.exists() or first.suffix == ".npz" or (first / "settings.json").exists():
+        return arguments
+    models = [model for folder in (Path(), ROOT) for model in folder.glob("result/*/model.npz")]
+    for model in sorted(models, key=os.path.getmtime, reverse=True):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            settings = json.loads(model.with_name("settings.json").read_bytes())
+            if "label_names" in settings and settings["model"].startswith("ssd") == ("ssd" in task):
+                run.say(f"Using the newest model, in {model.parent}.")
+                return [str(model.parent), *arguments]
+    raise UsageError(
+        f"No trained model is under result. Run {task.replace('predict', 'train')}.bat first, "
+        f"or name the result folder: {task}.bat RESULT PICTURES..."
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,113 @@
+import json
+import os
+import sys
+
+import pytest
+
+from windows.launcher import desktop, launch, supervisor
+
+EXPLORER = r'C:\WINDOWS\system32\cmd.exe /c ""C:\R&D (1)\windows\train_ssd.bat" {}"'
+
+
+@pytest.fixture
+def supervise(tmp_path, monkeypatch):
+    """Supervises a script that exits with each code in turn. Returns code, runs and log."""
+    monkeypatch.setattr(supervisor, "SECONDS_BEFORE_RESTART", 0)
+
+    def start(codes, restarts, interrupts=(), output="学習\n"):
+        runs = tmp_path / "runs"
+        script = (
+            "import sys; f = open(sys.argv[1], 'ab'); n = f.tell(); f.write(b'.'); f.close(); "
+            f"sys.stderr.write({output!a}); sys.exit({codes}[n])"
+        )
+        command = [sys.executable, "-S", "-c", script, runs]
+        code = supervisor.supervise(command, tmp_path / "logs", "job", restarts, interrupts)
+        (log,) = (tmp_path / "logs").iterdir()
+        return code, runs.stat().st_size, log.read_text(encoding="utf-8")
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("codes", "restarts", "expected"),
+    [
+        ([1, 3, 0], 5, (0, 3)),
+        ([1, 1, 1, 0], 2, (1, 3)),
+        ([1, 0], 0, (1, 1)),
+        ([2, 0], 5, (2, 1)),
+        ([1, 2, 0], 5, (2, 2)),
+        ([130, 0], 5, (130, 1)),
+        ([149, 0], 5, (149, 1)),
+    ],
+)
+def test_restarts_are_bounded_and_only_for_crashes(supervise, codes, restarts, expected):
+    code, runs, log = supervise(codes, restarts)
+    assert (code, runs) == expected
+    assert (log.count("学習"), log.count("Restart ")) == (runs, runs - 1)
+
+
+def test_nothing_restarts_after_ctrl_c(supervise):
+    assert supervise([1, 0], 5, interrupts=[2])[:2] == (1, 1)
+
+
+@pytest.mark.windows
+def test_the_log_has_the_rows_but_not_the_progress_bar(supervise, capfd):
+    log = supervise([0], 0, output="\r 1%\r 2%\r   \r学習 1\n\r 3%\r   \rlast")[2]
+    assert log.splitlines()[1:] == ["学習 1", "last"]
+    assert " 2%" in capfd.readouterr().out
+
+
+def test_restarts_flag():
+    assert launch.take_restarts(["a", "--restarts", "3", "b"]) == (3, ["a", "b"])
+    assert launch.take_restarts(["--restarts=12"]) == (12, [])
+    for bad in (["--restarts"], ["--restarts", "-1"], ["--restarts=many"]):
+        with pytest.raises(launch.UsageError, match="whole number"):
+            launch.take_restarts(bad)
+
+
+def test_a_double_click_is_told_from_a_prompt():
+    assert launch.find_own_arguments(EXPLORER.format(""), "train_ssd") == " "
+    assert launch.find_own_arguments(EXPLORER.format(""), "doctor") is None
+    assert launch.find_own_arguments(r'"C:\WINDOWS\system32\cmd.exe" ', "train_ssd") is None
+
+
+@pytest.mark.parametrize(("own_window", "exit_code"), [(True, 251), (False, 1)])
+def test_a_dropped_name_that_cmd_cut_is_recovered(tmp_path, monkeypatch, own_window, exit_code):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cats&dogs").mkdir()
+    (tmp_path / "a b").mkdir()
+    events = []
+    monkeypatch.setenv("CHAINER_MGPU_CMD_LINE", EXPLORER.format('cats&dogs "a b"'))
+    programs = ["python.exe", "cmd.exe"] + ([] if own_window else ["powershell.exe"])
+    monkeypatch.setattr(desktop, "console_programs", lambda: programs)
+    monkeypatch.setattr(desktop, "wait_for_user", lambda: events.append("wait"))
+    monkeypatch.setattr(launch, "run_task", lambda _, arguments: events.append(arguments) or 1)
+    assert launch.main("train_ssd", ["cats"]) == exit_code
+    assert events == ([["cats&dogs", "a b"], "wait"] if own_window else [["cats"]])
+
+
+def test_dropped_pictures_get_the_newest_model_of_their_kind(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launch, "ROOT", tmp_path)
+    (tmp_path / "a.jpg").touch()
+    with pytest.raises(launch.UsageError, match=r"Run train_ssd\.bat first"):
+        launch.add_latest_model("predict_ssd", ["a.jpg"])
+    for age, model in enumerate(["resnet18", "ssd-tiny", "ssd300"]):
+        folder = tmp_path / "result" / model
+        folder.mkdir(parents=True)
+        (folder / "settings.json").write_text(json.dumps({"model": model, "label_names": ["a"]}))
+        (folder / "model.npz").touch()
+        os.utime(folder / "model.npz", (2e9 - age, 2e9 - age))
+    assert launch.add_latest_model("predict_ssd", ["a.jpg"])[0].endswith("ssd-tiny")
+    assert launch.add_latest_model("predict_classifier", ["a.jpg"])[0].endswith("resnet18")
+    named = ["result/ssd300", "a.jpg"]
+    assert launch.add_latest_model("predict_ssd", named) == named
+
+
+@pytest.mark.windows
+@pytest.mark.windows_only
+def test_the_machine_is_kept_awake_only_inside_the_block():
+    awake, idle = 0x80000001, 0x80000000
+    with desktop.keep_awake():
+        assert desktop.set_execution_state(awake) == awake
+    assert desktop.set_execution_state(idle) == idle
