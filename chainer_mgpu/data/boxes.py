@@ -38,7 +38,7 @@ class Box(NamedTuple):
     ) -> Box:
         """The box that encloses a polygon."""
         if not all(map(math.isfinite, (*xs, *ys))):
-            return cls(place, name, *[math.nan] * 4, difficult)  # type: ignore[arg-type]
+            return cls(place, name, math.nan, math.nan, math.nan, math.nan)
         return cls(place, name, min(xs), min(ys), max(xs), max(ys), difficult)
 
 

@@ -88,8 +88,8 @@ def has_image_extension(path: str) -> bool:
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Return the files among ``paths``, and the images anywhere under its folders, sorted."""
-    found = []
-    for path in map(os.fspath, paths):
+    found: list[str] = []
+    for path in [os.fspath(path) for path in paths]:
         if not os.path.exists(path):
             raise InputError(f"{printable(path)}: no such file or folder. Check the path.")
         images = list(filter(is_image, walk(path))) if os.path.isdir(path) else [path]

@@ -135,8 +135,8 @@ class PrefetchIterator(chainer.dataset.Iterator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same place, with workers of its own."""
-        own = {"_pool": None, "_ahead": collections.deque(), "_sampler": copy.copy(self._sampler)}
-        return {**self.__dict__, **own}
+        sampler = copy.copy(self._sampler)
+        return {**self.__dict__, "_pool": None, "_ahead": collections.deque(), "_sampler": sampler}
 
     def _fetch(self, draws: list[Draw], after: Cursor) -> list[Any]:
         try:

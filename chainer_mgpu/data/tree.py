@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import posixpath
 import re
@@ -42,6 +43,9 @@ class Tree:
         self._folders: list[str] = []
         self._by_path: dict[str, list[str]] = collections.defaultdict(list)
         self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
+        self._folder_names: set[str] = set()  # of the folders under the root that hold images
+        self._split_folders: frozenset[str] = frozenset()
+        self._labelled_folders: dict[str, set[str]] = collections.defaultdict(set)  # by extension
         self.include(self.root)
 
     def include(self, folder: str) -> None:
@@ -60,6 +64,11 @@ class Tree:
                 self._by_stem[posixpath.basename(key)].append(path)
             else:
                 self.others.append(path)
+        for image in {posixpath.dirname(image): image for image in self.images}.values():
+            self._folder_names.update(_key(self.relative(image)).split("/")[-2:-1])
+            self._split_folders |= self.tags(image)
+        for path in filter(self.has_stem, self.files(".xml", ".txt")):
+            self._labelled_folders[extension(path)].update(_homes(posixpath.dirname(path)))
 
     def files(self, *extensions: str) -> list[str]:
         return [path for path in self.others if extension(path) in extensions]
@@ -83,43 +92,60 @@ class Tree:
         """Whether some image has the name of this annotation file."""
         return _without_extension(_key(stem(path))) in self._by_stem
 
-    def find_image(self, reference: str, source: str, hint: str = "") -> str | None:
+    def find_image(self, reference: str, source: str) -> str | None:
         """Return the image that the file ``source`` calls ``reference``, or None.
 
         The reference may lack its extension or have a wrong one, differ in case, and be a path
-        on the machine where it was written. ``hint`` is a file name that settles a tie.
+        on the machine where it was written.
         """
+        found = self._as_written(reference, source) or self._elsewhere(reference, source)
+        return self._choose(found, reference, source, "")
+
+    def image_of(self, source: str, reference: str, hint: str = "") -> str | None:
+        """:meth:`find_image` for a file that labels one image. ``hint`` may settle a tie."""
+        found = self._as_written(reference, source)
+        if not found:
+            # A namesake in a folder that has labels of its own is another picture.
+            taken = self._labelled_folders[extension(source)]
+            found = self._elsewhere(reference, source)
+            found = [image for image in found if _key(posixpath.dirname(image)) not in taken]
+        return self._choose(found, reference, source, hint)
+
+    def _as_written(self, reference: str, source: str) -> list[str]:
         reference = reference.strip().replace("\\", "/")
         key = _without_extension(_key(reference))
-        folder = _key(posixpath.dirname(source))
-        homes = [folder, *(_LABEL_FOLDER.sub(name, folder) for name in ("/images", "/jpegimages"))]
-        for home in (*homes, _key(self.root)):
+        for home in (*_homes(posixpath.dirname(source)), _key(self.root)):
             if found := self._by_path.get(posixpath.normpath(posixpath.join(home, key))):
-                return self._choose(found, reference, source, hint)
+                return found
         if has_image_extension(reference) and (os.path.isabs(reference) or ".." in reference):
             outside = absolute(os.path.join(posixpath.dirname(source), reference))
             if os.path.isfile(outside):
-                return outside
-        found = self._by_stem.get(posixpath.basename(key), [])
-        return self._choose(self._closest(found, key, source), reference, source, hint)
+                return [outside]
+        return []
 
-    def _closest(self, images: list[str], key: str, source: str) -> list[str]:
-        """Rank by the folders shared with the reference, then with the annotation file."""
-        wanted = key.split("/")[-2::-1] if "/" in key else []
+    def _elsewhere(self, reference: str, source: str) -> list[str]:
+        """The images of that name that share most folders with the reference, then the source."""
+        name, *wanted = _without_extension(_key(reference.strip().replace("\\", "/"))).split("/")[
+            ::-1
+        ]
         near = _key(self.relative(source)).split("/")
-        named = usual_split(stem(source), anywhere=True) if not self.has_stem(source) else None
         split = folder_tags("/".join(wanted[:2][::-1])) or self.tags(source)
+        if not split and not self.has_stem(source):
+            split = self._split_folders & {usual_split(stem(source), anywhere=True)}
         ranked = collections.defaultdict(list)
-        for image in images:
+        for image in self._by_stem.get(name, ()):
             tags = self.tags(image)
-            if split and tags and not split & tags:
-                continue  # the same name in another split is another picture
             parts = _key(self.relative(image)).split("/")[:-1]
+            # The same name in another split or another class's folder is another picture.
+            if split and tags and not split & tags and "trainval" not in split | tags:
+                continue
+            if wanted and wanted[0] in self._folder_names and parts[-1:] != wanted[:1]:
+                continue
             rank = (
                 _shared_start(wanted, parts[::-1]),
                 _shared_start(near, parts),
                 len({*near, *re.split(r"[_.]", near[-1])} & set(parts)),
-                named in tags,
+                bool(split & tags),
                 not {"images", "jpegimages"}.isdisjoint(parts),
             )
             ranked[rank].append(image)
@@ -155,6 +181,13 @@ def extension(path: str) -> str:
 def name_key(path: str) -> str:
     """An image's name as every system and format would spell it."""
     return _key(stem(path))
+
+
+@functools.lru_cache(maxsize=1024)
+def _homes(folder: str) -> tuple[str, ...]:
+    """Where the images of the labels in ``folder`` usually are."""
+    key = _key(folder)
+    return key, *(_LABEL_FOLDER.sub(name, key) for name in ("/images", "/jpegimages"))
 
 
 def _shared_start(first: list[str], second: list[str]) -> int:

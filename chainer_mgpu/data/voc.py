@@ -56,12 +56,12 @@ def _read_one(
     shown = tree.show(path)
     filename = _field(root, "filename") or _field(root, "path")
     # Files are often renamed in pairs, which leaves <filename> behind.
-    image = tree.find_image(stem(path), path, filename) if alone else None
-    image = image or (filename and tree.find_image(filename, path))
+    image = tree.image_of(path, stem(path), filename) if alone else None
+    image = image or (filename and tree.image_of(path, filename))
     if not image:
         problems.note(f"{shown}: its image is missing. The file was left out.")
         return
-    boxes = []
+    boxes: list[Box] = []
     for number, element in enumerate(_objects(root), 1):
         with problems.collecting():
             boxes += _read_object(element, shown, f"object {number}", problems)

@@ -51,10 +51,10 @@ def read(tree: Tree, files: list[str], problems: Problems) -> tuple[list[Record]
     records = []
     for path in _label_files(tree):
         with problems.collecting():
-            if image := tree.find_image(stem(path), path):
+            if own := tree.image_of(path, stem(path)):
                 known = _nearest_names(tree, names, path)
                 boxes = _read_labels(tree, path, known, "kpt_shape" in settings, problems)
-                records.append(Record(image, tree.show(path), boxes, relative=True))
+                records.append(Record(own, tree.show(path), boxes, relative=True))
             else:
                 problems.note(f"{tree.show(path)}: its image is missing. The file was left out.")
     # By YOLO's rule, an image with no label file among labelled ones shows no object.

@@ -1,0 +1,134 @@
+"""``check-data``: list every problem in a data set, count its classes and draw it."""
+
+from __future__ import annotations
+
+import argparse
+import unicodedata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from chainer_mgpu.data.problems import Problems
+    from chainer_mgpu.data.survey import Survey
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DIR", help="a data folder, or a data.yaml, COCO, CSV or JSON Lines file"
+    )
+    parser.add_argument(
+        "--out", default="check-data", help="folder for the pictures (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--task",
+        choices=("auto", "detection", "classification"),
+        default="auto",
+        help="how to read the folder (default: detection if it has box annotations)",
+    )
+    parser.add_argument(
+        "--exif-boxes",
+        choices=("auto", "upright", "stored"),
+        default="auto",
+        help="on which view of a photo with an EXIF rotation the boxes were drawn",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from chainer_mgpu.data.problems import Problems
+
+    problems = Problems()
+    with problems.collecting():
+        if args.data.lower().endswith((".jsonl", ".ndjson")):
+            _check_json_lines(args.data, problems)
+        else:
+            _check_images(args, problems)
+    for kind, messages in (("warning", problems.notes), ("error", problems.errors)):
+        for message in messages:
+            print(f"{kind}: {message}")
+    verdict = "Fix the errors first." if problems.errors else "The data is ready for training."
+    print(f"{len(problems.errors):,} error(s), {len(problems.notes):,} warning(s). {verdict}")
+    return BAD_INPUT_EXIT_CODE if problems.errors else 0
+
+
+def _check_json_lines(path: str, problems: Problems) -> None:
+    from tqdm import trange
+
+    from chainer_mgpu.data.json_lines import JsonLinesDataset
+
+    dataset = JsonLinesDataset(path)
+    for i in trange(len(dataset), desc="Parsing", unit=" records", delay=2, leave=False):
+        with problems.collecting():
+            dataset.get_example(i)
+    print(f"{path}: JSON Lines, {len(dataset):,} records\n")
+
+
+def _check_images(args: argparse.Namespace, problems: Problems) -> None:
+    from chainer_mgpu.data.problems import quote
+    from chainer_mgpu.data.survey import survey
+    from chainer_mgpu.data.tree import Tree
+
+    tree = Tree(args.data)
+    found = survey(tree, args.task, args.exif_boxes, problems)
+    if not found.labels:
+        raise InputError(f"{tree.name}: no image can be read. Replace the files named above.")
+    splits = {}
+    for name in ("train", "val", *sorted({"test"} & set(found.splits.found))):
+        with problems.collecting():
+            splits[name] = [
+                i for i in found.splits.select(name, tree.name, problems) if i in found.labels
+            ]
+    counts = {name: found.count_classes(examples) for name, examples in splits.items()}
+    for name, number in zip(found.label_names, counts.get("train", ()), strict=False):
+        if not number:
+            problems.note(f"{tree.name}: the class {quote(name)} has no example in train.")
+
+    total = found.count_classes(found.labels)
+    boxes = f", {total.sum():,} boxes" if found.bboxes else ""
+    print(
+        f"{tree.name}: {found.format}, {len(found.labels):,} images{boxes}, {len(total):,} classes"
+    )
+    print(f"Splits found: {', '.join(map(quote, sorted(found.splits.found))) or 'none'}. ", end="")
+    print(f"val is {found.splits.origin_of_val()}.\n")
+    rows = [["class", *counts, "all"]]
+    for label, name in enumerate(found.label_names):
+        rows.append([name, *(f"{column[label]:,}" for column in (*counts.values(), total))])
+    rows.append(
+        ["(images)", *(f"{len(members):,}" for members in (*splits.values(), found.labels))]
+    )
+    _print_table(rows)
+    _draw(found, counts or {"all": total}, Path(args.out))
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    from chainer_mgpu.data.problems import printable
+
+    names = [printable(row[0]) for row in rows]
+    # Japanese characters fill two columns of a terminal.
+    widths = [sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in name) for name in names]
+    widest = max(widths)
+    for name, width, row in zip(names, widths, rows, strict=True):
+        print(name + " " * (widest - width) + "".join(f"{cell:>11}" for cell in row[1:]))
+    print()
+
+
+def _draw(found: Survey, counts: dict[str, np.ndarray], out: Path) -> None:
+    from chainer_mgpu.data import charts
+
+    paths = [out / "samples.jpg", out / "classes.png"]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        charts.draw_samples(found, paths[0])
+        charts.draw_class_balance(found, counts, paths[1])
+        if found.bboxes and any(map(len, found.labels.values())):
+            paths.append(out / "box-sizes.png")
+            charts.draw_box_sizes(found, paths[2])
+    except OSError as error:
+        raise InputError(
+            f"--out {out}: cannot write the pictures there ({error.strerror or error}). Close any "
+            "viewer that shows them, or choose another folder."
+        ) from error
+    print(f"Drew {', '.join(map(str, paths))}\n")

@@ -1,0 +1,145 @@
+"""The pictures of check-data: samples, class balance and box sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import posixpath
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.ticker import MaxNLocator, NullFormatter
+from PIL import Image, ImageDraw
+
+from chainer_mgpu.data.drawing import class_colour, draw_boxes
+from chainer_mgpu.data.fonts import find_font, legible, load_font
+from chainer_mgpu.data.survey import Survey
+
+_COLUMNS, _ROWS, _GAP, _CAPTION = 4, 4, 8, 22
+_MOST_BARS = 40
+_MOST_POINTS = 3000  # for each class
+_MOST_SERIES = 10
+
+
+def draw_samples(found: Survey, path: Path) -> None:
+    """A sheet of examples that shows the rare classes too."""
+    chosen = _choose_samples(found, _COLUMNS * _ROWS)
+    width = 400 if found.bboxes else 240
+    shape = np.median([found.sizes[i][0] / found.sizes[i][1] for i in chosen])
+    height = round(width * min(max(float(shape), 0.5), 1.25))
+    step_x, step_y = width + _GAP, height + _CAPTION + _GAP
+    size = min(len(chosen), _COLUMNS) * step_x, math.ceil(len(chosen) / _COLUMNS) * step_y
+    sheet = Image.new("RGB", (size[0] + _GAP, size[1] + _GAP), "white")
+    for n, i in enumerate(chosen):
+        picture = Image.fromarray(found.read_pixels(i))
+        scale = min(width / picture.width, height / picture.height)
+        picture = picture.resize(tuple(max(round(side * scale), 1) for side in picture.size))  # type: ignore[arg-type]
+        captions = [_shorten(found.label_names[label], 24) for label in found.labels[i]]
+        caption = _shorten(posixpath.basename(found.names[i]), 44)
+        if found.bboxes:
+            bbox = found.bboxes[i] * scale
+            picture = draw_boxes(np.asarray(picture), bbox, captions, found.labels[i])
+        else:
+            caption = f"{captions[0]}: {caption}"
+        tile = Image.new("RGB", (width, height + _CAPTION), "white")  # which crops a long caption
+        tile.paste(picture, (0, height - picture.height))
+        ImageDraw.Draw(tile).text(
+            (0, height + 3), legible(caption), "black", load_font(caption, 14)
+        )
+        sheet.paste(tile, (_GAP + n % _COLUMNS * step_x, _GAP + n // _COLUMNS * step_y))
+    sheet.save(path, quality=88)
+
+
+def draw_class_balance(found: Survey, counts: Mapping[str, np.ndarray], path: Path) -> None:
+    """Bars for each class and split; of many classes, the largest and the smallest."""
+    order = np.argsort(-found.count_classes(found.labels), kind="stable")
+    title = "Class balance"
+    if len(order) > _MOST_BARS:
+        title += f": the {_MOST_BARS // 2} largest and smallest of {len(order):,} classes"
+        order = np.r_[order[: _MOST_BARS // 2], order[-_MOST_BARS // 2 :]]
+    figure = Figure(
+        figsize=(7, 1.6 + len(order) * (0.1 + 0.13 * len(counts))), layout="constrained"
+    )
+    axes = figure.subplots()
+    thickness = 0.8 / len(counts)
+    bars = []
+    for n, numbers in enumerate(counts.values()):
+        places = np.arange(len(order)) - 0.4 + (n + 0.5) * thickness
+        bars.append(axes.barh(places, numbers[order], thickness, color=class_colour(n)))
+        axes.bar_label(bars[-1], fmt="{:,.0f}", fontsize=8, padding=2)
+    names = [found.label_names[label] for label in order]
+    axes.set_yticks(range(len(order)), map(_plain, names), fontproperties=_font(names))
+    axes.set(title=title, xlabel="boxes" if found.bboxes else "images")
+    axes.set_ylim(len(order) - 0.5, -0.5)
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    figure.legend(bars, list(map(_plain, counts)), loc="outside right upper", prop=_font([*counts]))
+    _save(figure, path)
+
+
+def draw_box_sizes(found: Survey, path: Path) -> None:
+    """Each box's sides as fractions of its image's, which is what a detector's input size meets."""
+    sides = np.concatenate(
+        [(found.bboxes[i][:, 2:] - found.bboxes[i][:, :2]) / found.sizes[i] for i in found.labels]
+    )
+    labels = np.concatenate(list(found.labels.values()))
+    counts = np.bincount(labels)
+    common = [int(n) for n in np.argsort(-counts, kind="stable")[:_MOST_SERIES] if counts[n]]
+    series = [(found.label_names[n], labels == n) for n in common]
+    colours = [class_colour(n) for n in (common if len(counts) <= _MOST_SERIES else range(10))]
+    if not np.isin(labels, common).all():
+        series.insert(0, ("other classes", ~np.isin(labels, common)))
+        colours.insert(0, "#cccccc")
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    axes = figure.subplots()
+    dots = []
+    for (_, members), colour in zip(series, colours, strict=False):
+        points = sides[members][:: math.ceil(members.sum() / _MOST_POINTS)]
+        dots.append(axes.scatter(points[:, 1], points[:, 0], 9, colour, alpha=0.5, linewidths=0))
+    low = min(0.02, float(sides.min(initial=1)) / 1.5)
+    axes.set(xscale="log", yscale="log", xlim=(low, 1.1), ylim=(low, 1.1), aspect="equal")
+    axes.set(title="Box sizes", xlabel="width / image width", ylabel="height / image height")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3, which="both")
+    names = [name for name, _ in series]
+    figure.legend(
+        dots, list(map(_plain, names)), loc="outside right upper", prop=_font(names), markerscale=2
+    )
+    _save(figure, path)
+
+
+def _choose_samples(found: Survey, count: int) -> list[int]:
+    examples = np.random.RandomState(0).permutation(list(found.labels)).tolist()
+    by_class: dict[int, list[int]] = {}
+    for i in examples:
+        for label in set(found.labels[i].tolist()) or {-1}:
+            by_class.setdefault(label, []).append(i)
+    rounds = itertools.zip_longest(*sorted(by_class.values(), key=len))
+    chosen = dict.fromkeys(i for row in itertools.islice(rounds, count) for i in row)
+    return [i for i in chosen if i is not None][:count]
+
+
+def _shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def _plain(name: str) -> str:
+    """Matplotlib reads ``$`` as mathematics, and hides legend entries that start with ``_``."""
+    text = legible(_shorten(name, 30)).replace("$", r"\$")
+    return " " + text if text.startswith("_") else text
+
+
+def _font(names: list[str]) -> FontProperties:
+    return FontProperties(fname=find_font("".join(map(legible, names))), size=10)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # about glyphs, where no one font has all
+        figure.savefig(path, dpi=100)
