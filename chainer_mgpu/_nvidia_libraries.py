@@ -56,6 +56,11 @@ def expose() -> None:
     if (runtime := RUNTIME.find_in_wheel()) and NVRTC.find_in_wheel():
         # Even over an installed Toolkit: the headers must be of NVRTC's own version.
         os.environ["CUDA_PATH"] = str(runtime.parents[1])
+        if sys.platform == "win32":
+            from chainer_mgpu._ascii_paths import redirect_cupy
+
+            with contextlib.suppress(OSError):  # the doctor's NVRTC check then says what to do
+                redirect_cupy(runtime.parents[1])
 
 
 def _expose_library(path: Path) -> None:

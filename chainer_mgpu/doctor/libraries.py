@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -27,7 +29,7 @@ _CUDNN_PARTS = ("ops_infer", "ops_train", "cnn_infer", "cnn_train")
 
 def check_libraries() -> Iterator[Finding]:
     """The libraries without which no GPU works. Call it only once CuPy imports."""
-    yield _check(NVRTC, _compile_kernel, Status.FAIL)
+    yield _check_compiler()
     yield _check(CUBLAS, lambda: _import_binding("cublas"), Status.FAIL)
     yield _check(CURAND, lambda: _import_binding("curand"), Status.FAIL)
 
@@ -39,6 +41,17 @@ def check_cudnn() -> Finding:
         fix = f"To use it, run: {pip_command('install', *cuda_requirements())}"
         return Finding(Status.WARN, "cuDNN", f"CuPy {cupy.__version__} has no cuDNN.", fix)
     return _check(CUDNN, _load_cudnn, Status.WARN)
+
+
+def _check_compiler() -> Finding:
+    import cupy
+
+    finding = _check(NVRTC, _compile_kernel, Status.FAIL)
+    paths = f"{cupy.cuda.get_cuda_path()}{tempfile.gettempdir()}"
+    if finding.status is Status.FAIL and sys.platform == "win32" and not paths.isascii():
+        fix = r"NVRTC reads only ASCII paths. Move this folder and TEMP to ones such as C:\mgpu."
+        return finding._replace(fix=fix)
+    return finding
 
 
 def _check(library: Library, load: Callable[[], str], failure: Status) -> Finding:
@@ -71,7 +84,9 @@ def _compile_kernel() -> str:
     # CuPy's own options. Its public way to compile asks for the current card.
     options = cupy._core.core.assemble_cupy_compiler_options(())
     options += (*compiler._get_extra_include_dir_opts(), "--device-as-default-execution-space")
-    compiler._NVRTCProgram(_KERNEL).compile(options)
+    compiler._NVRTCProgram(_KERNEL, os.path.join(tempfile.gettempdir(), "probe.cu")).compile(
+        options
+    )
     return f"{version}, compiles a kernel"
 
 

@@ -12,6 +12,7 @@ VC_RUNTIME = "MSVCP140.dll"
 _PINNED_PROBE_BYTES = 512 * 2**20  # about what SSD300 needs on four cards
 # Windows charges all reserved memory, a card's included, to RAM plus the paging file.
 _SMALLEST_PAGING_FILE = 2**30
+_ENOUGH_WITHOUT_PAGING = 16 * 2**30
 
 
 def check_vc_runtime() -> Iterator[Finding]:
@@ -31,30 +32,29 @@ def check_vc_runtime() -> Iterator[Finding]:
 
 
 def check_memory() -> Iterator[Finding]:
-    try:
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX. psutil would need the performance counters, which may be turned off.
+        status = (ctypes.c_uint64 * 8)(64)
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        total, free, commit_limit, commit_free = status[1:5]
+        paging = check_paging_file(max(commit_limit - total, 0), commit_free)
+    else:
         import psutil
 
-        ram = psutil.virtual_memory()
-        paging = psutil.swap_memory().total
-    except Exception as error:  # also where Windows' performance counters are turned off
-        yield Finding(Status.WARN, "Memory", f"cannot be read ({describe_error(error)}).")
-        return
-    yield Finding(
-        Status.OK, "Memory", f"{format_size(ram.total)}, {format_size(ram.available)} free"
-    )
-    if sys.platform == "win32":
-        yield check_paging_file(paging)
-    else:
-        yield Finding(Status.OK, "Swap", format_size(paging))
+        total, free = psutil.virtual_memory()[:2]
+        paging = Finding(Status.OK, "Swap", format_size(psutil.swap_memory().total))
+    yield Finding(Status.OK, "Memory", f"{format_size(total)}, {format_size(free)} free")
+    yield paging
 
 
-def check_paging_file(n_bytes: int) -> Finding:
-    if n_bytes >= _SMALLEST_PAGING_FILE:
-        return Finding(Status.OK, "Paging file", format_size(n_bytes))
+def check_paging_file(n_bytes: int, commit_free: int) -> Finding:
+    text = f"{format_size(n_bytes)}; programs can reserve {format_size(commit_free)} more"
+    if n_bytes >= _SMALLEST_PAGING_FILE or commit_free >= _ENOUGH_WITHOUT_PAGING:
+        return Finding(Status.OK, "Paging file", text)
     return Finding(
         Status.WARN,
         "Paging file",
-        f"It has {format_size(n_bytes)}, so starting workers may fail with WinError 1455.",
+        f"{text}, so starting workers may fail with WinError 1455.",
         "Run SystemPropertiesPerformance, and under Advanced > Virtual memory let Windows "
         "manage its size.",
     )

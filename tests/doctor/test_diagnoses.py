@@ -141,8 +141,9 @@ def test_no_vc_runtime(monkeypatch):
 
 
 def test_a_paging_file_that_is_turned_off():
-    assert "WinError 1455" in system.check_paging_file(0).text
-    assert system.check_paging_file(4 * 2**30).status is Status.OK
+    assert "WinError 1455" in system.check_paging_file(0, 6 * 2**30).text
+    assert system.check_paging_file(4 * 2**30, 6 * 2**30).status is Status.OK
+    assert system.check_paging_file(0, 60 * 2**30).status is Status.OK
 
 
 @pytest.mark.gpu

@@ -54,9 +54,7 @@ def test_each_task_has_a_batch_file_with_crlf_and_only_ascii():
 
 @under_cmd
 def test_a_folder_arguments_and_the_exit_code_pass_through(clone):
-    result = start(
-        clone, "train_ssd", '"写真 & (2) a^b!" --lr=0.1 --devices 0,1 --out "D:\\a b\\"'
-    )
+    result = start(clone, "train_ssd", '"写真 & (2) a^b!" --lr=0.1 --devices 0,1 --out "D:\\a b\\"')
     assert result.returncode == 7
     assert json.loads(result.stdout.splitlines()[1]) == [
         str(clone.parent),

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from chainer_mgpu._ascii_paths import merge_once
+from chainer_mgpu._nvidia_libraries import NVRTC
+
+
+@pytest.mark.windows
+def test_headers_are_merged_once_and_again_after_a_reinstall(tmp_path):
+    folders = [tmp_path / "山田" / name for name in ("runtime", "cupy")]
+    for folder in folders:
+        (folder / "sub").mkdir(parents=True)
+        (folder / "sub" / f"{folder.name}.h").write_bytes(b"old")
+    base = tmp_path / "base"
+    base.mkdir()
+
+    first = merge_once(folders, base)
+    assert sorted(os.listdir(first / "include/sub")) == ["cupy.h", "runtime.h"]
+    (folders[1] / "sub/cupy.h").write_bytes(b"new")
+    assert merge_once(folders, base) == first
+    assert (first / "include/sub/cupy.h").read_bytes() == b"old"
+
+    os.utime(folders[1], (1e9, 1e9))
+    assert (merge_once(folders, base) / "include/sub/cupy.h").read_bytes() == b"new"
+    assert len(os.listdir(base)) == 2
+
+
+@pytest.mark.windows
+@pytest.mark.windows_only
+@pytest.mark.skipif(not NVRTC.find_in_wheel(), reason="needs the cuda12x extra")
+def test_a_kernel_compiles_for_a_user_with_a_japanese_name(tmp_path):
+    home = tmp_path / "山田"
+    home.mkdir()
+    script = (
+        "import chainer; from chainer_mgpu.doctor import libraries; "
+        "print(ascii(next(libraries.check_libraries())))"
+    )
+    variables = dict.fromkeys(("TMP", "TEMP", "TMPDIR", "LOCALAPPDATA"), str(home))
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables)
+    assert b"compiles a kernel" in output
