@@ -60,14 +60,16 @@ def _check_json_lines(path: str, problems: Problems) -> None:
     from chainer_mgpu.data.json_lines import JsonLinesDataset
 
     dataset = JsonLinesDataset(path)
-    for i in trange(len(dataset), desc="Parsing", unit=" records", delay=2, leave=False):
+    for i in trange(
+        len(dataset), desc="Parsing", unit=" records", delay=2, leave=False, disable=None
+    ):
         with problems.collecting():
             dataset.get_example(i)
     print(f"{path}: JSON Lines, {len(dataset):,} records\n")
 
 
 def _check_images(args: argparse.Namespace, problems: Problems) -> None:
-    from chainer_mgpu.data.problems import quote
+    from chainer_mgpu.data.problems import printable, quote
     from chainer_mgpu.data.survey import survey
     from chainer_mgpu.data.tree import Tree
 
@@ -91,7 +93,7 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     print(
         f"{tree.name}: {found.format}, {len(found.labels):,} images{boxes}, {len(total):,} classes"
     )
-    print(f"Splits found: {', '.join(map(quote, sorted(found.splits.found))) or 'none'}. ", end="")
+    print(f"Splits: {printable(', '.join(found.splits.names()))}. ", end="")
     print(f"val is {found.splits.origin_of_val()}.\n")
     rows = [["class", *counts, "all"]]
     for label, name in enumerate(found.label_names):

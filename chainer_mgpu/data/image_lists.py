@@ -21,7 +21,9 @@ def find_lists(tree: Tree) -> dict[str, frozenset[str]]:
     """Return each list with the split that it stands for."""
     folders = collections.defaultdict(list)
     for path in tree.files(".txt"):
-        if _IMAGE_SETS.search(path) or (usual_split(stem(path)) and not tree.has_stem(path)):
+        # The other folders of ImageSets belong to other tasks, such as segmentation.
+        is_loose = "imagesets/" not in tree.relative(path).lower() and not tree.has_stem(path)
+        if _IMAGE_SETS.search(path) or (is_loose and usual_split(stem(path))):
             folders[posixpath.dirname(path)].append(path)
     lists = {}
     for paths in folders.values():

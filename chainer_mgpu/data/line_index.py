@@ -95,7 +95,9 @@ def _build(file: BinaryIO, index: Path, shown: str) -> None:
     try:
         with (
             open(partial, "wb") as entries,
-            tqdm(desc=title, total=size, unit="B", unit_scale=True, delay=0.5) as progress,
+            tqdm(
+                desc=title, total=size, unit="B", unit_scale=True, delay=0.5, mininterval=0.5
+            ) as progress,
         ):
             for found in _scan(file, size, shown):
                 entries.write(found.tobytes())

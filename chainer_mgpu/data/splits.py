@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from chainer_mgpu.data.problems import Problems, quote
+from chainer_mgpu.data.problems import Problems, printable, quote
 from chainer_mgpu.errors import InputError
 
 VALIDATION_SHARE = 0.2
@@ -92,11 +92,15 @@ class Splits:
         elif name in self.found:
             chosen = self.found[name]
         else:
-            known = ", ".join(sorted({"train", "val", *self.found})[:20])
+            known = printable(", ".join(self.names()))
             raise InputError(f"{root}: has no split {quote(split)}. Use one of: {known}.")
         if not chosen:
             raise InputError(f"{root}: has no images for the split {quote(split)}. Add some.")
         return sorted(chosen)
+
+    def names(self) -> list[str]:
+        """The first few splits that can be asked for, each under one name."""
+        return sorted({"train", "val", *(_USUAL.get(name, name) for name in self.found)})[:20]
 
     def origin_of_val(self) -> str:
         """In words, where ``val`` comes from."""

@@ -48,7 +48,9 @@ def survey(tree: Tree, task: str, exif_boxes: str, problems: Problems) -> Survey
         found = _detection(tree, DetectionSource(tree, formats, problems), exif_boxes)
     else:
         found = _classification(tree, ClassificationSource(tree, problems))
-    for i in tqdm(found.labels, "Decoding images", unit=" images", delay=2, leave=False):
+    for i in tqdm(
+        found.labels, "Decoding images", unit=" images", delay=2, leave=False, disable=None
+    ):
         with problems.collecting():
             found.sizes[i] = found.read_pixels(i).shape[:2]
     found.labels = {i: found.labels[i] for i in found.sizes}

@@ -22,6 +22,8 @@ _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
     (codecs.BOM_UTF8, "utf-8"),
 )
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
+# What the first bytes of kana and kanji look like in cp1252, and Western text does not.
+_NOT_WESTERN = re.compile("[\u201a\u0192\u2020\u2021\u02c6\u2030\u02dc]|[\u2022\u201d][A-Za-z]")
 _NOT_ASCII = re.compile(r"([A-Za-z]?)([^\x00-\x7f]+)(?=([A-Za-z]?))")
 
 
@@ -90,16 +92,16 @@ def _decode_code_page(data: bytes, declared: str | None) -> str | None:
     if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * n_bad + 1:
         return None  # mostly good UTF-8, which any code page would garble
     local = codecs.lookup(getattr(locale, "getencoding", locale.getpreferredencoding)()).name
-    for encoding in (
-        ("cp932", "cp1252") if local in ("cp932", "cp1252") else (local, "cp932", "cp1252")
-    ):
+    readings = {}
+    for encoding in dict.fromkeys((local, "cp932", "cp1252")):
         with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            if encoding != "cp932" or _reads_as_japanese(text):
-                return text
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode("cp932")
-    return None
+            readings[encoding] = data.decode(encoding)
+    if set(readings) == {"cp932", "cp1252"}:
+        is_japanese = _NOT_WESTERN.search(readings["cp1252"]) or _reads_as_japanese(
+            readings["cp932"]
+        )
+        return readings["cp932" if is_japanese else "cp1252"]
+    return next(iter(readings.values()), None)
 
 
 def _reads_as_japanese(text: str) -> bool:

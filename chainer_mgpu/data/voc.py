@@ -108,13 +108,14 @@ def _read_object(element: Element, shown: str, place: str, problems: Problems) -
 def _read_cvat(tree: Tree, path: str, root: Element, problems: Problems) -> Iterator[Record]:
     for entry in root.findall("image"):
         source = f"{tree.show(path)}, image {quote(entry.get('name', ''))}"
-        image = tree.find_image(entry.get("name", ""), path)
+        name, subset = entry.get("name", ""), _field(entry, "subset")
+        image = tree.find_image(f"{subset}/{name}", path) if subset else None
+        image = image or tree.find_image(name, path)
         if image is None:
             problems.note(f"{source}: the image is missing. It was left out.")
             continue
         shapes = (shape for shape in entry if shape.tag in ("box", "polygon"))
         boxes = [_cvat_box(shape, source, f"shape {n}") for n, shape in enumerate(shapes, 1)]
-        subset = _field(entry, "subset")
         size = stated_size(entry.get("height"), entry.get("width"))
         yield Record(image, source, boxes, split_tags(subset) if subset else tree.tags(path), size)
 

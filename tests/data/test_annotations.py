@@ -55,7 +55,7 @@ def test_windows_encodings_and_line_ends(read, name, content, encoding):
     [
         *(
             ("cp932", text)
-            for text in ("猫\n", "ﾈｺ\n", "Tシャツ\n", "①表示\n", "cat\n不良\n", "A品\nB品\n")
+            for text in ("猫\n", "ｲﾇ\n", "Tシャツ\n", "①表示\n", "cat\n不良\n", "A品\nB品\n")
         ),
         *(
             ("cp1252", text)

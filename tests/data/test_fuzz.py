@@ -19,7 +19,8 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 SEED = os.environ.get("FUZZ_SEED", "0")
 SCENE = files.SCENES["a"]
 TOKENS = [
-    *b"""nan inf -inf 1e999 -1 0 1.5 null true [] {} [[]] "" " ' , ; : & &#0; < > / \\ .. * # -""".split(),
+    *b"""nan inf -inf 1e999 -1 0 1.5 null true [] {} [[]]""".split(),
+    *b""" "" " ' , ; : & &#0; < > / \\ .. * # -""".split(),
     *(
         b"",
         b" ",

@@ -170,7 +170,8 @@ def test_examples_have_chainercvs_types(tmp_path):
 
 
 def test_bccd_reads_as_chainercv_reads_it(shared, monkeypatch):
-    from chainercv.datasets.voc import VOCBboxDataset, voc_utils
+    from chainercv.datasets import VOCBboxDataset
+    from chainercv.datasets.voc import voc_utils
 
     root = shared / "data/bccd"
     monkeypatch.setattr(voc_utils, "voc_bbox_label_names", ("platelets", "rbc", "wbc"))
@@ -202,7 +203,7 @@ def test_splits_are_derived_from_those_that_exist(tmp_path):
     for split, stems in (("train", {"a", "写真"}), ("Validation", {"b 2"}), ("mine", {"a"})):
         assert set(read_scenes(DetectionDataset(tmp_path, split))) == stems
     with pytest.raises(
-        InputError, match='no split "vall". Use one of: mine, test, train, trainval'
+        InputError, match=r'no split "vall". Use one of: mine, test, train, trainval'
     ):
         DetectionDataset(tmp_path, "vall")
     write(tmp_path / "ImageSets/Main/val.txt", "a")
