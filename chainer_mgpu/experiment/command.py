@@ -6,11 +6,11 @@ import argparse
 import io
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from chainer_mgpu import mpi
 from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuError, MgpuWarning
 
 INTERRUPTED_EXIT_CODE = 130
@@ -38,16 +38,15 @@ def main(script: Callable[[], object]) -> None:
         _shorten_our_warnings()
         try:
             script()
-        except InputError as error:
-            _exit(f"error: {error}", BAD_INPUT_EXIT_CODE)
-        except (MgpuError, OSError) as error:
-            _exit(f"error: {error}", 1)
         except KeyboardInterrupt:
-            _exit("Interrupted.", INTERRUPTED_EXIT_CODE)
-        except Exception:
-            if _running_job() is None:
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(INTERRUPTED_EXIT_CODE)
+        except Exception as error:
+            _end_other_ranks(error)
+            if not isinstance(error, MgpuError | OSError):
                 raise
-            _exit(traceback.format_exc(), 1)
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(BAD_INPUT_EXIT_CODE if isinstance(error, InputError) else 1)
 
 
 def _shorten_our_warnings() -> None:
@@ -62,21 +61,10 @@ def _shorten_our_warnings() -> None:
     warnings.showwarning = show
 
 
-def _running_job() -> Any:
-    """The communicator of all ranks, if this process is one of several."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        return mpi.COMM_WORLD
-    return None
-
-
-def _exit(message: str, code: int) -> NoReturn:
-    job = _running_job()
-    if job is not None and job.rank > 0:
-        time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)  # an error that all ranks share is printed once
-        message = f"rank {job.rank}: {message}"
-    print(message, file=sys.stderr, flush=True)
-    if job is not None:
-        time.sleep(0.2)  # mpiexec drops output that it has not yet forwarded
-        job.Abort(code)  # or the other ranks would wait for this one for ever
-    sys.exit(code)
+def _end_other_ranks(error: Exception) -> None:
+    """Never returns if this process is one of several, which would wait for it for ever."""
+    api = sys.modules.get("mpi4py.MPI")
+    if api and api.Is_initialized() and not api.Is_finalized() and api.COMM_WORLD.size > 1:
+        if isinstance(error, InputError) and api.COMM_WORLD.rank > 0:
+            time.sleep(_SECONDS_FOR_RANK_0_TO_SPEAK)  # an error that all share is printed once
+        mpi.abort(api.COMM_WORLD, error)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from chainer_mgpu.data.fonts import find_font, legible
 from chainer_mgpu.experiment.outputs import replacing
 
 _LONGEST_NAME = 24
 
 
 def shorten(name: str) -> str:
-    """``name``, cut so that it leaves room for the plot."""
+    """``name``, cut so that it leaves room for the plot, in characters that some font has."""
+    name = legible(name)
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
@@ -25,8 +26,7 @@ def drawing(path: Path, inches: tuple[float, float], names: Sequence[str] = ()) 
     from matplotlib.figure import Figure
 
     style = {"text.parse_math": False, "text.usetex": False, "font.family": _families(names)}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the font search has said so once
+    with matplotlib.rc_context(style):
         figure = Figure(figsize=inches, layout="constrained")
         yield figure.subplots()
         with replacing(path) as file:
@@ -34,15 +34,10 @@ def drawing(path: Path, inches: tuple[float, float], names: Sequence[str] = ()) 
 
 
 def _families(names: Sequence[str]) -> list[str]:
-    text = "".join(names)
-    if text.isascii():
-        return ["DejaVu Sans"]
     from matplotlib import font_manager
 
-    from chainer_mgpu.data.fonts import find_font
-
-    path = find_font(text)
-    if path is None:
-        return ["DejaVu Sans"]
-    font_manager.fontManager.addfont(path)
-    return ["DejaVu Sans", font_manager.FontProperties(fname=path).get_name()]
+    families = ["DejaVu Sans"]
+    for path in sorted({find_font(name) or "" for name in names if not name.isascii()} - {""}):
+        font_manager.fontManager.addfont(path)
+        families.append(font_manager.FontProperties(fname=path).get_name())
+    return families

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel.devices import parse_devices
 
 
 class Workers(NamedTuple):
@@ -93,8 +94,6 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 def find_devices(args: argparse.Namespace) -> list[Any]:
     """The Chainer devices that the flags name. One that does not exist is refused."""
-    from chainer_mgpu.parallel.devices import parse_devices
-
     if args.gpu1 is not None and args.gpu0 is None:
         raise InputError(f"--gpu1 {args.gpu1} needs --gpu0. Or use --devices 0,{args.gpu1}.")
     pair = args.gpu0 if args.gpu1 is None else f"{args.gpu0},{args.gpu1}"

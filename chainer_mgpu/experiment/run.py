@@ -20,6 +20,8 @@ from chainer_mgpu.errors import InputError, MgpuWarning
 from chainer_mgpu.experiment import flags, outputs, ranks, records
 from chainer_mgpu.experiment.progress import Progress
 from chainer_mgpu.experiment.schedule import Schedule
+from chainer_mgpu.parallel.devices import describe
+from chainer_mgpu.parallel.sharding import shard_sizes
 
 
 class Run:
@@ -188,15 +190,12 @@ class Run:
         return settings
 
     def _summary(self) -> dict[str, str]:
-        from chainer_mgpu.parallel.devices import describe
-
         args = self.args
         devices = ", ".join(describe(device) for device in self.devices)
         if args.workers.replicas != "auto":
             devices += f" ({args.workers.replicas} workers)"
-        shares = np.array(args.shares or [1] * len(self.devices))
-        sizes = np.diff(np.round(np.cumsum([0, *shares]) / shares.sum() * self.batchsize))
-        batch = f"{args.batchsize}, as {' + '.join(str(int(size)) for size in sizes)}"
+        sizes = shard_sizes(self.batchsize, args.shares or [1] * len(self.devices))
+        batch = f"{args.batchsize}, as {' + '.join(map(str, sizes))}"
         if self._n_ranks > 1:
             devices += f" on rank 0 of {self._n_ranks}"
             batch += " on rank 0"
