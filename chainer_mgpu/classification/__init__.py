@@ -1,0 +1,48 @@
+"""Image classifiers: their examples, loss, evaluation and networks.
+
+Names resolve on first use, so that data workers prepare pictures without importing Chainer.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from chainer_mgpu.classification.evaluator import ClassificationEvaluator, logits_of
+    from chainer_mgpu.classification.loss import WeightedClassifier, balancing_weights
+    from chainer_mgpu.classification.metrics import Scores
+    from chainer_mgpu.classification.networks import build_model, load_model, load_pretrained
+    from chainer_mgpu.classification.transform import ResizedDataset, resize
+
+__all__ = [
+    "ClassificationEvaluator",
+    "ResizedDataset",
+    "Scores",
+    "WeightedClassifier",
+    "balancing_weights",
+    "build_model",
+    "load_model",
+    "load_pretrained",
+    "logits_of",
+    "resize",
+]
+
+_HOMES = {
+    "ClassificationEvaluator": "evaluator",
+    "ResizedDataset": "transform",
+    "Scores": "metrics",
+    "WeightedClassifier": "loss",
+    "balancing_weights": "loss",
+    "build_model": "networks",
+    "load_model": "networks",
+    "load_pretrained": "networks",
+    "logits_of": "evaluator",
+    "resize": "transform",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

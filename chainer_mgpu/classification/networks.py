@@ -1,0 +1,104 @@
+"""The networks of the classifier example, and where their weights come from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+
+import chainer_mgpu as mgpu
+from chainer_mgpu import experiment, pretrained
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.experiment.outputs import SETTINGS
+
+
+class SmallCNN(chainer.Chain):
+    """Five convolutions with BatchNorm, 100,000 parameters. It takes what a ResNet takes."""
+
+    _layers = ((16, 2), (32, 2), (32, 1), (64, 2), (128, 2))  # channels, stride
+
+    def __init__(self, n_class: int) -> None:
+        super().__init__()
+        initial = chainer.initializers.HeNormal()
+        n_in = 3
+        with self.init_scope():
+            for i, (n_out, stride) in enumerate(self._layers, start=1):
+                conv = L.Convolution2D(n_in, n_out, 3, stride, 1, nobias=True, initialW=initial)
+                setattr(self, f"conv{i}", conv)
+                setattr(self, f"bn{i}", L.BatchNormalization(n_out))
+                n_in = n_out
+            self.fc = L.Linear(n_in, n_class)
+
+    def forward(self, x: Any) -> chainer.Variable:
+        h = chainer.as_array(x).astype(self.fc.W.dtype) / 64 - 2
+        for i in range(1, len(self._layers) + 1):
+            h = F.relu(self[f"bn{i}"](self[f"conv{i}"](h)))
+        return self.fc(F.mean(h, axis=(2, 3)))
+
+
+MODELS = {"resnet18": pretrained.ResNet18, "resnet50": pretrained.ResNet50, "cnn": SmallCNN}
+
+
+def build_model(name: str, n_class: int) -> chainer.Chain:
+    """``resnet18``, ``resnet50`` or ``cnn``, with random weights. The class layer is ``fc``."""
+    if name not in MODELS:
+        raise InputError(f"There is no classifier {name!r}. Use one of {', '.join(MODELS)}.")
+    return MODELS[name](n_class)
+
+
+def load_pretrained(net: chainer.Chain, source: str, label_names: Sequence[str]) -> list[str]:
+    """Loads the weights to fine-tune, and returns the layers left as they were: ``fc`` or none.
+
+    Args:
+        net: From :func:`build_model`.
+        source: ``"imagenet"``, a ``.safetensors`` file, or the folder, ``.npz`` or checkpoint of
+            an earlier run. That run's ``fc`` is kept only if it had the same classes.
+        label_names: The classes that ``net`` is to learn.
+    """
+    fresh_fc = net.fc.copy("copy")
+    if source == "imagenet" or Path(source).suffix.lower() == ".safetensors":
+        if not isinstance(net, pretrained.ResNet):
+            raise InputError(
+                f"--pretrained {source}: only the ResNets have such weights. "
+                "Use --model resnet18, or --pretrained none."
+            )
+        pretrained.load_imagenet(net, None if source == "imagenet" else source)
+        keeps_fc = False
+    else:
+        if not Path(source).exists():
+            raise InputError(
+                f"--pretrained {source} does not exist. Give imagenet, none, a weights file or "
+                "the --out folder of an earlier run."
+            )
+        path = experiment.find_weights(source)
+        trial = net.copy("copy")
+        skipped = mgpu.load_weights(path, trial, skip_mismatched=True)
+        others = [name for name in skipped if name.strip("/").split("/")[0] != "fc"]
+        if others:
+            raise InputError(
+                f"--pretrained {source} is another network: {others[0]} does not fit. "
+                "Use the --model that it was trained with."
+            )
+        net.copyparams(trial, copy_persistent=True)
+        keeps_fc = not skipped
+        if (path.parent / SETTINGS).is_file():
+            keeps_fc &= experiment.read_settings(path).get("label_names") == list(label_names)
+    if keeps_fc:
+        return []
+    net.fc.copyparams(fresh_fc)
+    return ["fc"]
+
+
+def load_model(
+    result: str | os.PathLike[str], best: bool = False
+) -> tuple[chainer.Chain, dict[str, Any]]:
+    """The trained network of an output folder, on the CPU, and that run's settings."""
+    settings = experiment.read_settings(result, needs=["model", "size", "label_names"])
+    net = build_model(settings["model"], len(settings["label_names"]))
+    mgpu.load_weights(experiment.find_weights(result, best), net)
+    return net, settings
