@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from chainer_mgpu import classification, datasets, detection, mpi
     from chainer_mgpu.checkpoint import Checkpointer, load_weights
     from chainer_mgpu.data import PrefetchIterator
-    from chainer_mgpu.errors import InputError, MgpuError, MgpuWarning
+    from chainer_mgpu.errors import InputError, MgpuError, MgpuWarning, RunError
     from chainer_mgpu.parallel import Evaluator, ParallelUpdater, Replicas, StepTimes
 
 __version__ = "0.1.0"
@@ -26,6 +26,7 @@ __all__ = [
     "ParallelUpdater",
     "PrefetchIterator",
     "Replicas",
+    "RunError",
     "StepTimes",
     "classification",
     "datasets",
@@ -43,17 +44,23 @@ _HOMES = {
     "ParallelUpdater": "parallel",
     "PrefetchIterator": "data",
     "Replicas": "parallel",
+    "RunError": "errors",
     "StepTimes": "parallel",
     "load_weights": "checkpoint",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    except (ImportError, AttributeError):
+        from chainer_mgpu import doctor
+
+        doctor.require_chainer()  # names a broken Chainer that shadows the repaired one
+        raise
+    return getattr(module, name) if name in _HOMES else module
 
 
 def __dir__() -> list[str]:

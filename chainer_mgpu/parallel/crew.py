@@ -1,0 +1,133 @@
+"""Keeps a team that fits the user's model, and makes a new one when it no longer does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import chainer
+from chainer.backend import Device
+
+from chainer_mgpu.parallel import memory, recurrent
+from chainer_mgpu.parallel.blas import BlasThreads
+from chainer_mgpu.parallel.devices import is_gpu
+from chainer_mgpu.parallel.inventory import Edit, Inventory
+from chainer_mgpu.parallel.mode_trial import ModeTrial
+from chainer_mgpu.parallel.placement import Forms, place
+from chainer_mgpu.parallel.ranks import Ranks
+from chainer_mgpu.parallel.team import Team
+
+
+class Crew:
+    def __init__(
+        self,
+        model: chainer.Link,
+        devices: Sequence[Device],
+        ranks: Ranks,
+        workers: str,
+        caps_memory: bool,
+    ) -> None:
+        self.mode = ModeTrial(workers)
+        self.given_copies: list[chainer.Link] = []  # the user's own objects for replicas 1 and up
+        self._model = model
+        self._devices = devices
+        self._ranks = ranks
+        self._caps_memory = caps_memory
+        n_cpu_replicas = sum(not is_gpu(device) for device in devices)
+        self._blas = BlasThreads(n_cpu_replicas * ranks.count_on_this_host())
+        self._outputs: set[tuple[int, str]] = set()
+        self._recurrent_states: list[recurrent.State] = []
+        self._team: Team | None = None
+        self._caps = contextlib.ExitStack()
+
+    @property
+    def is_running(self) -> bool:
+        return self._team is not None
+
+    def inventory(self) -> Inventory:
+        """A new inventory of the model, which is on the first device afterwards."""
+        place(Inventory(self._model, self._outputs, False).members, self._devices[0])
+        return Inventory(self._model, self._outputs, len(self._devices) > 1)
+
+    @contextlib.contextmanager
+    def round(self) -> Iterator[tuple[Team, list[Edit], bool]]:
+        """Yields the team, the user's edits since its last round, and whether it is new.
+
+        An exception ends the team.
+        """
+        try:
+            edits = self._edits_for_current_team()
+            team = self._team or self._new_team()
+            with self._blas.divided(), team.working():
+                if edits is None:
+                    self._start(team)
+                yield team, edits or [], edits is None
+        except BaseException:
+            if self._team is not None:
+                self.close()
+                # Link hooks swap a parameter for the time of a call, and never saw it end.
+                for link, parameters in self._parameters:
+                    vars(link).update(parameters)
+            raise
+
+    def recurrent_states(self) -> list[recurrent.State]:
+        """What the further replicas carry, or will be given when they start."""
+        if self._team is None or not recurrent.is_used(self._team.first.members):
+            return self._recurrent_states
+        with self._team.working():
+            return self._team.recurrent_states()
+
+    def restart(self, recurrent_states: list[recurrent.State]) -> None:
+        self.close()
+        self._recurrent_states = recurrent_states
+
+    def close(self) -> None:
+        team, self._team = self._team, None
+        if team is not None:
+            team.close()
+        self._caps.close()
+
+    def _edits_for_current_team(self) -> list[Edit] | None:
+        if self._team is None:
+            return None
+        inventory = self._team.inventory
+        edits = inventory.before_forward()
+        if (
+            inventory.is_stale
+            or self._in_processes != self.mode.in_processes
+            or not self._forms.still_hold()
+        ):
+            self.restart(self.recurrent_states())
+            return None
+        return edits
+
+    def _new_team(self) -> Team:
+        self._team = team = Team(self.inventory(), self._devices, self._ranks)
+        self._parameters = [
+            (link, {name: vars(link)[name] for name in link._params})
+            for link in team.first.members.links
+        ]
+        self._forms = Forms(team.first.members, team.layout.specs, self._devices[0])
+        self._in_processes = self.mode.in_processes
+        return team
+
+    def _start(self, team: Team) -> None:
+        if self._caps_memory:
+            own = self._devices[:1] if self._in_processes else self._devices
+            self._caps.enter_context(memory.capped(own))
+        shells = [_pair_links(self._model, copy) for copy in self.given_copies]
+        team.start(
+            self._in_processes, self._blas.each, shells, self._recurrent_states, self._caps_memory
+        )
+        self._recurrent_states = []
+        team.inventory.before_forward()
+
+
+def _pair_links(model: chainer.Link, copy: chainer.Link) -> dict[int, chainer.Link]:
+    originals, theirs = dict(model.namedlinks()), dict(copy.namedlinks())
+    own = set(map(id, originals.values()))
+    return {
+        id(link): theirs[path]
+        for path, link in originals.items()
+        if type(theirs.get(path)) is type(link) and id(theirs[path]) not in own
+    }

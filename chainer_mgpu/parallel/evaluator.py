@@ -1,0 +1,147 @@
+"""``Evaluator``: Chainer's, on every device and weighted by example."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import chainer
+from chainer import training
+from chainer.dataset import concat_examples
+from chainer.training.extensions.evaluator import _IteratorProgressBar
+
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel import closures, reports
+from chainer_mgpu.parallel.devices import parse_devices
+from chainer_mgpu.parallel.epochs import has_no_examples
+from chainer_mgpu.parallel.ranks import Ranks
+from chainer_mgpu.parallel.replica import Job, Outcome
+from chainer_mgpu.parallel.replicas import Replicas
+from chainer_mgpu.parallel.sharding import ShardWeight
+
+
+class Evaluator(training.extensions.Evaluator):
+    """Takes the arguments of Chainer's ``Evaluator``. A short last batch counts for what it is.
+
+    Args:
+        devices: Where to evaluate. By default, on the replicas of the trainer's updater; without
+            those, on ``device``, or else where ``target`` is.
+        shard_weight: What a shard's reported values were divided by; its length by default.
+        comm: An mpi4py communicator. Each rank evaluates its own iterator, and all get the
+            values for the union.
+    """
+
+    def __init__(
+        self,
+        iterator: Any,
+        target: Any,
+        converter: Callable[..., Any] = concat_examples,
+        device: Any = None,
+        eval_hook: Callable[..., Any] | None = None,
+        eval_func: Callable[..., Any] | None = None,
+        *,
+        progress_bar: bool = False,
+        devices: Any = None,
+        shard_weight: ShardWeight | None = None,
+        comm: Any = None,
+    ) -> None:
+        self._devices = None if devices is None else parse_devices(devices)
+        device = None if device is None else parse_devices(device, "device")[0]
+        super().__init__(
+            iterator, target, converter, device, eval_hook, eval_func, progress_bar=progress_bar
+        )
+        if getattr(self._iterators["main"], "repeat", False):
+            raise InputError("The Evaluator's iterator never ends. Make it with repeat=False.")
+        self._shard_weight = shard_weight
+        self._ranks = Ranks(comm)
+        self._trainer_replicas: Replicas | None = None
+        self._own_replicas: Replicas | None = None
+
+    def __call__(self, trainer: training.Trainer | None = None) -> Any:
+        if trainer is not None:
+            self._trainer_replicas = getattr(trainer.updater, "replicas", None)
+        try:
+            return super().__call__(trainer)
+        finally:
+            if trainer is None and self._own_replicas is not None:
+                self._own_replicas.close()  # nobody will call finalize
+
+    def evaluate(self) -> dict[str, Any]:
+        """Return the mean of every reported scalar over all examples."""
+        func = self._targets["main"] if self.eval_func is None else self.eval_func
+        replicas = self._replicas()
+        if len(replicas.devices) > 1:
+            closures.refuse_named_model(func, replicas.model, "eval_func")
+        batches = [
+            [report for outcome in outcomes for report in outcome.reports]
+            for outcomes in self._sweep(replicas, Job("forward", func, self.converter))
+        ]
+        summary = chainer.DictSummary()
+        everyone = [
+            batch for rank in self._ranks.gather("an evaluation", batches) for batch in rank
+        ]
+        has_weight = any(report.weight for batch in everyone for report in batch)
+        for batch in everyone:
+            for key, value in reports.merge(batch).items():
+                reporting = [report for report in batch if key in report.values]
+                weight = sum(r.weight if has_weight else r.n_examples for r in reporting)
+                if weight:
+                    summary.add({key: value if isinstance(value, tuple) else (value, weight)})
+        return dict(summary.compute_mean())
+
+    def map_examples(self, func: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
+        """For subclasses whose metric is no mean: one pass of ``func`` over all examples.
+
+        ``func(replica_of_target, examples)`` returns a list with an item on the host for each
+        example. Returns all the items in the iterator's order, rank after rank.
+        """
+        job = Job("map", func, target=self._targets["main"])
+        items = [
+            item
+            for outcomes in self._sweep(self._replicas(), job)
+            for outcome in outcomes
+            for result in outcome.results
+            for item in result
+        ]
+        return [item for rank in self._ranks.gather("an evaluation", items) for item in rank]
+
+    def finalize(self) -> None:
+        if self._own_replicas is not None:
+            self._own_replicas.close()
+        super().finalize()
+
+    def _replicas(self) -> Replicas:
+        target, shared = self._targets["main"], self._trainer_replicas
+        if (
+            shared is not None
+            and self._devices in (None, shared.devices)
+            and any(link is target for link in shared.model.links())
+        ):
+            return shared
+        if self._own_replicas is None:
+            fallback = shared.devices if shared else [self.device or target.device]
+            self._own_replicas = Replicas(target, self._devices or fallback)
+        return self._own_replicas
+
+    def _sweep(self, replicas: Replicas, job: Job) -> Iterator[list[Outcome]]:
+        iterator = self._iterators["main"]
+        if self.eval_hook:
+            self.eval_hook(self)
+        if has_no_examples(iterator):
+            return
+        if hasattr(iterator, "reset"):
+            iterator.reset()
+        else:
+            iterator = copy.copy(iterator)
+        with contextlib.ExitStack() as stack:
+            bar = _IteratorProgressBar(iterator) if self._progress_bar else None
+            if bar:
+                stack.callback(bar.close)
+            for i, batch in enumerate(iterator):
+                with chainer.using_config("train", False), chainer.no_backprop_mode():
+                    outcomes = replicas._infer(job, batch, self._shard_weight, same_weights=i > 0)
+                yield outcomes
+                if bar:
+                    bar.update()

@@ -1,0 +1,194 @@
+"""The first replica's end of the line to a worker thread or a worker process."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import pickle
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import chainer
+import cloudpickle
+import numpy as np
+import psutil
+
+from chainer_mgpu._runtime.shared_memory import SharedBlock
+from chainer_mgpu._runtime.spawn import Worker, WorkerDied
+from chainer_mgpu.errors import InputError, RunError
+from chainer_mgpu.parallel import worker
+from chainer_mgpu.parallel.failures import Cancel, Cancelled, Failure
+
+_POLL_SECONDS = 0.1  # on Windows, Ctrl-C cannot interrupt a wait
+_JOIN_SECONDS = 5.0
+_SMALLEST_SHARED_BUFFER = 1 << 10
+_CLOSE = object()
+
+
+class Peer(abc.ABC):
+    """``on_failure`` is called from another thread as soon as the worker has failed."""
+
+    def __init__(self, on_failure: Callable[[Failure], None]) -> None:
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._on_failure = on_failure
+
+    @abc.abstractmethod
+    def send(self, message: Any) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stop the worker, also in the middle of a step."""
+
+    def receive(self) -> Any:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                message = self._inbox.get(timeout=_POLL_SECONDS)
+                if message is _CLOSE:
+                    raise Cancelled
+                return message
+
+    def interrupt(self) -> None:
+        """Make :meth:`receive` raise ``Cancelled`` rather than wait."""
+        self._inbox.put(_CLOSE)
+
+    def _deliver(self, message: Any) -> None:
+        if isinstance(message, Failure):
+            self._on_failure(message)
+        else:
+            self._inbox.put(message)
+
+
+class ThreadPeer(Peer):
+    def __init__(self, name: str, on_failure: Callable[[Failure], None]) -> None:
+        super().__init__(on_failure)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._hooks: dict[str, Any] = {}
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def close(self) -> None:
+        self._hooks[Cancel.name] = Cancel()
+        self._outbox.put(_CLOSE)
+        if self._thread is not threading.current_thread():  # a finalizer may run anywhere
+            self._thread.join(_JOIN_SECONDS)
+
+    def _run(self) -> None:
+        self._hooks = chainer.get_function_hooks()
+        worker.serve(_QueueChannel(self._outbox, self._deliver))
+
+
+class _QueueChannel:
+    def __init__(self, incoming: queue.SimpleQueue[Any], deliver: Callable[[Any], None]) -> None:
+        self._incoming = incoming
+        self._deliver = deliver
+
+    def send(self, message: Any) -> None:
+        self._deliver(message)
+
+    def receive(self) -> Any:
+        message = self._incoming.get()
+        if message is _CLOSE:
+            raise Cancelled
+        return message
+
+
+class ProcessPeer(Peer):
+    """The examples of an order travel through shared memory, and the rest through a pipe."""
+
+    def __init__(
+        self, name: str, on_failure: Callable[[Failure], None], cuda: bool, blas_threads: int
+    ) -> None:
+        super().__init__(on_failure)
+        names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+        env = dict.fromkeys(names, str(blas_threads))
+        env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
+        env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
+        self._worker = Worker(_serve_in_process, name=name, cuda=cuda, env=env)
+        self._process = psutil.Process(self._worker.pid)
+        self._block = SharedBlock.create(0)
+        self._is_closing = False
+        self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
+        self._listener.start()
+
+    def send(self, message: Any) -> None:
+        buffers: list[memoryview] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            # Only orders: the worker has read one before it gets the next.
+            if (
+                not isinstance(message, worker.Order)
+                or buffer.raw().nbytes < _SMALLEST_SHARED_BUFFER
+            ):
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        try:
+            data = cloudpickle.dumps(message, 5, buffer_callback=stays_in_band)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InputError(
+                f"Cannot send the batch to {self._worker.name} ({error}). Let the data set return "
+                'arrays and plain values, or use workers="thread".'
+            ) from error
+        sizes = [buffer.nbytes for buffer in buffers]
+        if sum(sizes) > len(self._block.array):
+            self._block.close()
+            self._block = SharedBlock.create(2 * sum(sizes))
+        if buffers:
+            parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+            np.concatenate(parts, out=self._block.array[: sum(sizes)])
+        # If the worker has died, the listener reports it.
+        with contextlib.suppress(OSError):
+            self._worker.connection.send((data, self._block.name, len(self._block.array), sizes))
+
+    def close(self) -> None:
+        self._is_closing = True
+        # Killing it ends the listener's read, after which the pipe can be closed safely.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        if self._listener is not threading.current_thread():
+            self._listener.join(_JOIN_SECONDS)
+        self._worker.close()
+        self._block.close()
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._deliver(self._worker.recv())
+        except Exception as error:
+            if not self._is_closing:
+                cause = str(error) if isinstance(error, WorkerDied) else repr(error)
+                self._deliver(Failure(RunError, f"Lost {self._worker.name}. {cause}"))
+
+
+class _PipeChannel:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._block: SharedBlock | None = None
+
+    def send(self, message: Any) -> None:
+        if isinstance(message, Failure):
+            message = message.as_text()
+        self._connection.send_bytes(cloudpickle.dumps(message))
+
+    def receive(self) -> Any:
+        try:
+            data, name, capacity, sizes = self._connection.recv()
+        except (EOFError, OSError):
+            raise Cancelled from None
+        buffers, start = [], 0
+        for size in sizes:
+            if self._block is None or self._block.name != name:
+                self._block = SharedBlock.attach(name, capacity)
+            buffers.append(self._block.array[start : start + size].copy())
+            start += size
+        return pickle.loads(data, buffers=buffers)
+
+
+def _serve_in_process(connection: Any) -> None:
+    worker.serve(_PipeChannel(connection))

@@ -1,0 +1,78 @@
+"""The optimizer's side of mixed precision: master weights, and skipping a step that overflowed."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+import numpy as np
+
+from chainer_mgpu.errors import MgpuWarning
+
+
+@contextlib.contextmanager
+def master_weights(optimizer: chainer.Optimizer, wide_gradients: dict[int, Any]) -> Iterator[None]:
+    """Show the optimizer and its hooks the float32 weights and unscaled float32 gradients.
+
+    Left to itself, Chainer would run the hooks on float16 values, in which small gradients
+    vanish and a norm overflows.
+    """
+    swapped = []
+    for parameter in optimizer.target.params(False) if wide_gradients else ():
+        rule, half = parameter.update_rule, parameter.raw_array
+        if rule is None or not rule._use_fp32_update or half.dtype != np.float16:
+            continue
+        if rule.enabled and (rule._fp32_param is None or rule._fp32_param.array is None):
+            rule._fp32_param = chainer.Parameter(half.astype(np.float32), name=parameter.name)
+        master = rule._fp32_param.array if rule.enabled else half.astype(np.float32)
+        parameter._set_array(parameter.device.send(master), layout_check=False)
+        parameter._set_grad_without_check(wide_gradients.get(id(parameter)))
+        swapped.append((parameter, half))
+    try:
+        yield
+    finally:
+        for parameter, half in swapped:
+            master, gradient = parameter.raw_array, parameter._grad
+            if parameter.update_rule.enabled:
+                parameter.update_rule._fp32_param.array = master
+            half[...] = master
+            parameter._set_array(half, layout_check=False)
+            with np.errstate(over="ignore"):
+                narrow = None if gradient is None else gradient.astype(np.float16)
+            parameter._set_grad_without_check(narrow)
+
+
+@contextlib.contextmanager
+def known_finite(optimizer: chainer.Optimizer) -> Iterator[None]:
+    """Spare the optimizer its own check, which waits for the GPU once for each parameter."""
+    if not optimizer._loss_scaling_is_dynamic:
+        yield
+        return
+    optimizer._loss_scaling_is_dynamic = False
+    try:
+        yield
+    finally:
+        optimizer._loss_scaling_is_dynamic = True
+    optimizer.update_loss_scale()
+
+
+def skip_step(optimizer: chainer.Optimizer) -> None:
+    """Count the step and lower a dynamic scale, as Chainer does after an overflow."""
+    scale = optimizer._loss_scale
+    if not optimizer._loss_scaling_is_dynamic or scale <= 1:
+        warnings.warn(
+            f"The gradients overflowed at loss scale {scale:g}, so a step was skipped. If this is "
+            "frequent, lower the scale or the learning rate; optimizer.loss_scaling() finds a "
+            "scale by itself.",
+            MgpuWarning,
+            stacklevel=2,
+        )
+    optimizer.t += 1
+    optimizer.target.cleargrads()
+    optimizer.reallocate_cleared_grads()  # extensions expect finite arrays
+    if optimizer._loss_scaling_is_dynamic:
+        optimizer._loss_scaling_isnan = optimizer._loss_scaling_isnan_ever = True
+        optimizer.update_loss_scale()

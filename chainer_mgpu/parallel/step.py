@@ -1,0 +1,223 @@
+"""One whole-batch gradient, with the retries that lazy parameters and a full card call for."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import chainer
+import numpy as np
+from chainer.backend import Device
+
+from chainer_mgpu.errors import InputError, MgpuError, RunError
+from chainer_mgpu.parallel import gradients, lazy, reports, sharding, transfer
+from chainer_mgpu.parallel.crew import Crew
+from chainer_mgpu.parallel.devices import describe
+from chainer_mgpu.parallel.failures import Failure, NeedsInitialising, OutOfMemory
+from chainer_mgpu.parallel.ranks import Ranks
+from chainer_mgpu.parallel.replica import Job, Outcome
+from chainer_mgpu.parallel.sharding import Piece, ShardWeight
+from chainer_mgpu.parallel.team import Team
+
+_MAX_INITIALISATIONS = 50  # a random branch may take several dry runs to come up
+_KEEPS_GROWING = (
+    "forward keeps creating parameters, so the replicas cannot be given the same ones. Create "
+    "every link in __init__, with its input size."
+)
+
+
+@dataclass
+class Batch:
+    """A batch and how to weigh its shards."""
+
+    examples: list[Any]
+    shards: list[list[Any]]
+    shard_weight: ShardWeight | None
+    is_summed: bool
+    loss_scale: float | None
+    counts: Collection[str]  # reported keys to add up rather than average
+
+
+@dataclass
+class StepResult:
+    loss: float
+    is_finite: bool = True  # false after an overflow under a loss scale
+    wide_gradients: dict[int, Any] = field(default_factory=dict)
+    seconds: list[dict[str, float]] = field(default_factory=list)
+
+
+class Stepper:
+    def __init__(
+        self, crew: Crew, devices: list[Device], ranks: Ranks, micro_batch: int | str | None
+    ) -> None:
+        self.is_auto = micro_batch == "auto"
+        self.micro_batch = micro_batch if isinstance(micro_batch, int) else None
+        self._crew = crew
+        self._devices = devices
+        self._ranks = ranks
+        self._has_run = False
+        self._can_retry = True
+        self._saved: list[tuple[Any, Any]] = []
+
+    def run(self, job: Job, batch: Batch) -> StepResult:
+        shards = self._cut(batch)
+        weight = sum(map(sharding.total_weight, shards))
+        sizes = self._ranks.gather("a step", (weight, len(batch.examples)))
+        if not any(n for _, n in sizes):
+            raise InputError("The batch is empty. Give the iterator at least one example.")
+        total = sum(weight for weight, _ in sizes)
+        must_initialise, n_initialisations = not self._has_run, 0
+        while True:
+            if must_initialise:
+                n_initialisations += 1
+                if n_initialisations > _MAX_INITIALISATIONS:
+                    raise InputError(_KEEPS_GROWING)
+                self._initialise(job, batch)
+                self._has_run, must_initialise = True, False
+            self._can_retry, self._saved = True, []
+            try:
+                return self._attempt(job, batch, shards, total)
+            except NeedsInitialising:
+                must_initialise = True
+                if self._can_retry:  # the other ranks are waiting for this one's results
+                    self._ranks.gather("the results of a step", None)
+            except MgpuError as error:
+                if not self._can_retry:
+                    raise
+                if isinstance(error, OutOfMemory) and self._halve(shards, error):
+                    shards = self._cut(batch)
+                elif not self._crew.mode.give_up_processes():
+                    raise
+            self._restore_persistents()
+            gc.collect()  # the failed graph
+
+    def infer(
+        self, job: Job, shards: list[list[Any]], weight: ShardWeight | None, same_weights: bool
+    ) -> list[Outcome]:
+        pieces = [sharding.cut(shard, self.micro_batch, weight) for shard in shards]
+        for _ in range(_MAX_INITIALISATIONS):
+            try:
+                with self._crew.round() as (team, edits, is_new):
+                    outcomes = team.compute(job, pieces, edits, is_new or not same_weights)
+                    team.inventory.after_forward()
+                    team.finish()
+                return outcomes
+            except NeedsInitialising:
+                self._dry_run(job, [example for shard in shards for example in shard])
+        raise InputError(_KEEPS_GROWING)
+
+    def _cut(self, batch: Batch) -> list[list[Piece]]:
+        return [sharding.cut(shard, self.micro_batch, batch.shard_weight) for shard in batch.shards]
+
+    def _attempt(
+        self, job: Job, batch: Batch, shards: list[list[Piece]], total: float
+    ) -> StepResult:
+        device, scale = self._devices[0], batch.loss_scale or 1.0
+        shards = [
+            sharding.seeded(
+                shard, sharding.total_weight(shard) if batch.is_summed else total, scale
+            )
+            for shard in shards
+        ]
+        with self._crew.round() as (team, edits, _):
+            self._save_persistents(team)
+            outcomes = team.compute(job, shards, edits, loads_state=True)
+            team.inventory.after_forward()
+            if team.inventory.has_grown and not (team.is_alone() and len(shards[0]) == 1):
+                raise NeedsInitialising
+            self._can_retry = False
+            ranks = self._ranks.gather("the results of a step", outcomes)
+            if None in ranks:
+                raise NeedsInitialising
+            everyone = [outcome for rank in ranks for outcome in rank]
+            all_reports = [report for outcome in everyone for report in outcome.reports]
+            result = StepResult(reports.mean_loss(all_reports))
+            is_complete = team.is_alone() and len(shards[0]) == 1 and batch.loss_scale is None
+            if not is_complete:
+                has_gradient = np.any([outcome.has_gradient for outcome in everyone], axis=0)
+                flats = team.reduce(outcomes, has_gradient)
+                if batch.loss_scale is not None:
+                    result.is_finite = gradients.unscale(flats, batch.loss_scale, device)
+                members, layout = team.first.members, team.layout
+                result.wide_gradients = gradients.assign(members, layout, flats, has_gradient)
+            result.seconds = team.finish()
+        if not math.isfinite(result.loss):
+            self._restore_persistents()
+            raise self._not_finite(ranks)
+        chainer.report(team.first.unmerged | reports.merge(all_reports, batch.counts))
+        return result
+
+    def _initialise(self, job: Job, batch: Batch) -> None:
+        self._dry_run(job, batch.examples)
+        if self._ranks.size > 1:
+            with chainer.using_device(self._devices[0]):
+                self._ranks.agree_on_weights(self._crew.inventory(), self._devices[0])
+
+    def _dry_run(self, job: Job, examples: list[Any]) -> None:
+        # The whole batch at once reaches the layers in the order in which one device would.
+        device, size = self._devices[0], self.micro_batch or len(examples)
+        members = self._crew.inventory().members
+        while examples and lazy.is_lazy(members):
+            try:
+                with chainer.using_device(device):
+                    lazy.dry_run(members, functools.partial(job.run, examples[:size], device))
+                examples = examples[size:]
+            except Exception as error:
+                if not isinstance(error, MemoryError) or size == 1:
+                    raise Failure.of(error, 0, device).exception() from None
+                size //= 2
+
+    def _halve(self, shards: list[list[Piece]], error: OutOfMemory) -> bool:
+        largest = max((len(piece.examples) for shard in shards for piece in shard), default=0)
+        if not self.is_auto:
+            return False
+        if largest <= 1:
+            raise OutOfMemory(
+                f"{error.args[0].partition(':')[0]} with one example at a time. Use a smaller "
+                "model or input, mixed precision, or a card with more memory."
+            ) from None
+        self.micro_batch = math.ceil(largest / 2)
+        print(
+            f"{error.args[0].partition(':')[0]} with {largest} examples at a time. Going on with "
+            f"micro_batch={self.micro_batch}, which takes the same step.",
+            file=sys.stderr,
+        )
+        return True
+
+    def _save_persistents(self, team: Team) -> None:
+        arrays = team.first.members.arrays() if team.layout.persistents else []
+        self._members = team.first.members
+        self._saved = [
+            (bucket, transfer.gather(bucket, bucket.pick(arrays), self._devices[0]))
+            for bucket in team.layout.persistents
+        ]
+
+    def _restore_persistents(self) -> None:
+        """Take a discarded forward pass out of the running statistics."""
+        with chainer.using_device(self._devices[0]):
+            for bucket, flat in self._saved:
+                transfer.scatter(bucket, flat, bucket.pick(self._members.arrays()))
+
+    def _not_finite(self, ranks: list[list[Outcome]]) -> RunError:
+        rank, index, loss = next(
+            (rank, index, report.loss)
+            for rank, outcomes in enumerate(ranks)
+            for index, outcome in enumerate(outcomes)
+            for report in outcome.reports
+            if report.weight and not math.isfinite(report.loss or 0)
+        )
+        where = (
+            f"on {describe(self._devices[index])}"
+            if rank == self._ranks.rank
+            else f"of rank {rank}"
+        )
+        return RunError(
+            f"Replica {index} {where}: the loss is {loss}. The run stops with the weights as they "
+            "were before this step. Lower the learning rate or add a warm-up, and check the batch "
+            "for NaN and for labels out of range."
+        )

@@ -1,0 +1,143 @@
+"""BatchNorm over the whole batch: replicas add up their sums at every layer, both ways."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import chainer
+import numpy as np
+from chainer.backend import CpuDevice
+from chainer.functions.normalization import (
+    batch_normalization,
+    batch_renormalization,
+    decorrelated_batch_normalization,
+)
+
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel.surroundings import added
+
+# Where a replica stands: a phase and a link's number. All must stand at the same place.
+Meeting = tuple[str, int]
+END_OF_FORWARD: Meeting = ("the end of forward", -1)
+END_OF_STEP: Meeting = ("the end of backward", -1)
+Exchange = Callable[[Meeting, np.ndarray], np.ndarray]  # float64 in, the sum over replicas out
+
+_NOTHING = np.zeros(0)
+
+
+class SyncBatchNorm:
+    """The synchronised layers of one replica during one step."""
+
+    def __init__(self, links: list[chainer.Link], exchange: Exchange) -> None:
+        self._links = links
+        self._exchange = exchange
+        # Each layer takes the token of the one before. Backward from the last token so visits
+        # every layer, in one order on all replicas, even where the loss ignores it.
+        self.token: chainer.Variable | None = None
+
+    @contextlib.contextmanager
+    def in_forward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(added(chainer.get_function_hooks(), {_Guard.name: _Guard()}))
+            for index, link in enumerate(self._links):
+                if getattr(type(link), "forward", None) is chainer.links.BatchNormalization.forward:
+                    forward = functools.partial(self._forward, index, link)
+                    stack.enter_context(added(vars(link), {"forward": forward}))
+            yield
+        self._exchange(END_OF_FORWARD, _NOTHING)
+
+    def finish(self) -> None:
+        self._exchange(END_OF_STEP, _NOTHING)
+
+    def _forward(self, index: int, link: Any, x: Any, finetune: bool = False) -> chainer.Variable:
+        if not chainer.config.train or link.avg_mean is None:
+            return type(link).forward(link, x, finetune=finetune)
+        if chainer.config._will_recompute:
+            raise InputError("sync_batchnorm cannot run inside F.forget. Leave out one of the two.")
+        link.N += bool(finetune)
+        decay = 1 - 1 / link.N if finetune else link.decay
+        xp = link.xp
+        gamma = xp.ones_like(link.avg_mean) if link.gamma is None else link.gamma
+        beta = xp.zeros_like(link.avg_mean) if link.beta is None else link.beta
+        token = chainer.Variable(xp.zeros((), np.float32)) if self.token is None else self.token
+        y, token = _Normalise(link, index, decay, self._exchange).apply((x, gamma, beta, token))
+        if chainer.config.enable_backprop:
+            self.token = token
+        return y
+
+
+class _Guard(chainer.FunctionHook):
+    name = "chainer_mgpu.SyncBatchNorm"
+
+    def forward_preprocess(self, function: Any, in_data: Any) -> None:
+        if isinstance(
+            getattr(function, "function", function),
+            batch_normalization.BatchNormalization
+            | batch_renormalization.BatchRenormalizationFunction
+            | decorrelated_batch_normalization.DecorrelatedBatchNormalization,
+        ):
+            raise InputError(
+                f"sync_batchnorm cannot synchronise this use of {function.label}. It serves "
+                "L.BatchNormalization, called as link(x), with Chainer's own forward. Use that "
+                "link, or leave out sync_batchnorm."
+            )
+
+
+class _Normalise(chainer.FunctionNode):
+    def __init__(self, link: Any, index: int, decay: float, exchange: Exchange) -> None:
+        self._link = link
+        self._index = index
+        self._decay = decay
+        self._exchange = exchange
+
+    def forward(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.retain_inputs((0, 1))
+        x, gamma, beta, token = inputs
+        link = self._link
+        self._axis = tuple(link.axis or (0, *range(gamma.ndim + 1, x.ndim)))
+        self._shape = tuple(1 if i in self._axis else n for i, n in enumerate(x.shape))
+        self._dtype = np.promote_types(np.promote_types(x.dtype, gamma.dtype), np.float32)
+
+        moments = [x.mean(self._axis, self._dtype), x.var(self._axis, self._dtype)]
+        mean, var = self._to_host(moments)
+        count = x.size // gamma.size
+        mine = count * np.stack([np.ones_like(mean), mean, var + mean**2])
+        counts, sums, squares = self._exchange(("forward", self._index), mine)
+        self._count = float(counts.flat[0])
+        mean = sums / counts
+        var = np.maximum(squares / counts - mean**2, 0)
+        unbiased = var * self._count / max(self._count - 1, 1)
+        self._mean, self._inv_std, unbiased = self._send([mean, (var + link.eps) ** -0.5, unbiased])
+
+        for running, value in ((link.avg_mean, self._mean), (link.avg_var, unbiased)):
+            running *= self._decay
+            running += (1 - self._decay) * value.reshape(running.shape)
+        y = self._normalised(x) * gamma.reshape(self._shape) + beta.reshape(self._shape)
+        return y.astype(x.dtype, copy=False), token.copy()
+
+    def backward(self, indexes: Any, grad_outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if chainer.config.enable_backprop:
+            raise InputError("sync_batchnorm has no second derivative. Leave it out for this loss.")
+        x, gamma = (variable.array for variable in self.get_retained_inputs())
+        xp = self._link.xp
+        gy = xp.zeros_like(x) if grad_outputs[0] is None else grad_outputs[0].array
+        x_hat = self._normalised(x)
+        gbeta = gy.sum(self._axis, self._dtype)
+        ggamma = (gy * x_hat).sum(self._axis, self._dtype)
+        sums = self._exchange(("backward", self._index), self._to_host([gbeta, ggamma]))
+        mean_gy, mean_gy_x_hat = self._send(sums / self._count)
+        gx = gamma.reshape(self._shape) * self._inv_std * (gy - mean_gy - x_hat * mean_gy_x_hat)
+        arrays = gx.astype(x.dtype), ggamma.astype(gamma.dtype), gbeta.astype(gamma.dtype)
+        return tuple(map(chainer.Variable, (*arrays, xp.zeros((), np.float32))))
+
+    def _normalised(self, x: Any) -> Any:
+        return (x - self._mean) * self._inv_std
+
+    def _to_host(self, rows: list[Any]) -> np.ndarray:
+        return np.asarray(CpuDevice().send(self._link.xp.stack(rows)), np.float64)
+
+    def _send(self, rows: Any) -> Any:
+        return self._link.device.send(np.asarray(rows, self._dtype).reshape(-1, *self._shape))

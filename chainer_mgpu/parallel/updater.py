@@ -1,0 +1,256 @@
+"""``ParallelUpdater``: the step of ``StandardUpdater``, on several devices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import chainer
+from chainer import training
+from chainer.backends import cuda
+from chainer.dataset import concat_examples
+
+from chainer_mgpu import mpi
+from chainer_mgpu._runtime.seeds import derive_seed
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel import precision
+from chainer_mgpu.parallel.devices import is_gpu, parse_devices
+from chainer_mgpu.parallel.epochs import SharedEpochs
+from chainer_mgpu.parallel.failures import Failure
+from chainer_mgpu.parallel.fused_update import FusedUpdate
+from chainer_mgpu.parallel.randomness import Generators
+from chainer_mgpu.parallel.replicas import Replicas, optional
+from chainer_mgpu.parallel.sharding import ShardWeight
+from chainer_mgpu.parallel.step import StepResult
+
+
+class ParallelUpdater(training.updaters.StandardUpdater):
+    """Replaces Chainer's ``StandardUpdater`` or ``ParallelUpdater``, and takes their arguments.
+
+    The iterator's batch is the whole step's. The model moves to the first device, which is the
+    current one until ``finalize``. See :class:`Replicas` for ``devices``, ``workers``, ``shares``,
+    ``micro_batch``, ``sync_batchnorm``, ``overlap`` and ``comm``, and :meth:`Replicas.backward`
+    for ``loss_func``, ``shard_weight`` and ``reduction``.
+
+    Args:
+        models: Copies of the model by name, as for Chainer's ``ParallelUpdater``. They become the
+            replicas, and ``"main"`` is the optimizer's target.
+        device: The one device, if there is neither ``devices`` nor ``models``. By default, the
+            model's.
+        input_device: Where the converter puts the batch, with one device. With several, each
+            shard goes to its own.
+
+    Attributes:
+        replicas: The :class:`Replicas` that compute the gradient.
+    """
+
+    def __init__(
+        self,
+        iterator: Any,
+        optimizer: Any,
+        converter: Callable[..., Any] = concat_examples,
+        models: Mapping[str, chainer.Link] | None = None,
+        devices: Any = None,
+        loss_func: Callable[..., chainer.Variable] | None = None,
+        loss_scale: float | None = None,
+        auto_new_epoch: bool = True,
+        *,
+        device: Any = None,
+        input_device: Any = None,
+        reduction: str = "mean",
+        shard_weight: ShardWeight | None = None,
+        workers: str = "thread",
+        shares: Sequence[float] | None = None,
+        micro_batch: int | str | None = None,
+        sync_batchnorm: bool = False,
+        overlap: bool = False,
+        comm: Any = None,
+    ) -> None:
+        iterator, optimizer = _only(iterator, "iterator"), _only(optimizer, "optimizer")
+        copies = {} if models is None else _copies(models, optimizer.target, workers)
+        if devices is None and models is not None:
+            devices = {name: model.device for name, model in models.items()}
+        elif devices is None:
+            devices = getattr(optimizer.target, "device", -1) if device is None else device
+        if copies and len(parse_devices(devices)) != len(copies) + 1:
+            raise InputError(f"devices={devices} and models differ in length. Leave out models.")
+        if isinstance(devices, Mapping) and copies.keys() < devices.keys():
+            copies = {name: copies[name] for name in devices if name in copies}
+        self.replicas = Replicas(
+            _root(optimizer.target, loss_func),
+            devices,
+            workers=workers,
+            shares=shares,
+            micro_batch=micro_batch,
+            sync_batchnorm=sync_batchnorm,
+            overlap=overlap,
+            comm=comm,
+        )
+        self.replicas._crew.given_copies = list(copies.values())
+        self.replicas._check(loss_func, shard_weight, reduction, loss_scale)
+        super().__init__(
+            {"main": iterator}, optimizer, converter, None, loss_func, loss_scale, auto_new_epoch
+        )
+        self._device = self._input_device = self.replicas.devices[0]
+        if input_device is not None and len(self.replicas.devices) == 1:
+            self._input_device = parse_devices(input_device, "input_device")[0]
+        self._reduction = reduction
+        self._shard_weight = shard_weight
+        self._fused_update = FusedUpdate()
+        self._ranks = self.replicas._ranks
+        self._epochs = SharedEpochs(self._ranks) if self._ranks.size > 1 else None
+        self._extensions: Mapping[str, Any] = {}
+        self._outer_device: Any = None
+        self._enter_device()
+
+    @property
+    def epoch(self) -> int:
+        return int(self._progress.epoch)
+
+    @property
+    def epoch_detail(self) -> float:
+        return float(self._progress.epoch_detail)
+
+    @property
+    def previous_epoch_detail(self) -> Any:
+        return self._progress.previous_epoch_detail
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return bool(self._progress.is_new_epoch)
+
+    def connect_trainer(self, trainer: training.Trainer) -> None:
+        self._extensions = trainer._extensions
+        if self._ranks.size > 1:
+            trainer.extend(_EndJobOnError(self._ranks.comm))
+
+    def update_core(self) -> None:
+        replicas, iterator, optimizer = self.replicas, self._iterators["main"], self._optimizer
+        self._enter_device()
+        with replicas.timing("data"):
+            batch = self._epochs.next_batch(iterator) if self._epochs else iterator.next()
+        replicas._n_steps = self.iteration  # a stock snapshot restores only the latter
+        result = replicas._step(
+            batch,
+            optimizer.target if self.loss_func is None else self.loss_func,
+            self.converter,
+            self._shard_weight,
+            self._reduction,
+            optimizer._loss_scale,
+            self._counted_keys(),
+            self._input_device,
+        )
+        with replicas.timing("update"):
+            try:
+                self._update(result)
+            except Exception as error:
+                raise Failure.of(error, 0, self._device).exception() from None
+        if self.auto_new_epoch and self.is_new_epoch:
+            optimizer.new_epoch(auto=True)
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        super().serialize(serializer)
+        own = serializer["mgpu"]
+        self.replicas.serialize(own)
+        if self._epochs:
+            now, before = self._epochs.epoch_detail, self._epochs.previous_epoch_detail
+            self._epochs.epoch_detail = float(optional(own, "epoch_detail", now))
+            before = float(
+                optional(own, "previous_epoch_detail", -1.0 if before is None else before)
+            )
+            self._epochs.previous_epoch_detail = None if before < 0 else before
+
+    def finalize(self) -> None:
+        try:
+            self.replicas.close()
+        finally:
+            super().finalize()
+            if self._outer_device is not None:
+                self._outer_device.use()
+                self._outer_device = None
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._optimizers["main"]
+
+    @property
+    def _progress(self) -> Any:
+        return self._epochs or self._iterators["main"]
+
+    def _enter_device(self) -> None:
+        # Extensions such as FailOnNonNumber compute on whichever device is current.
+        if is_gpu(self._device):
+            if self._outer_device is None:
+                self._outer_device = cuda.Device()
+            self._device.use()
+
+    def _update(self, result: StepResult) -> None:
+        optimizer = self._optimizer
+        if not result.is_finite:
+            precision.skip_step(optimizer)
+            return
+        with contextlib.ExitStack() as stack:
+            if self._ranks.size > 1:  # every rank must draw the same GradientNoise
+                seed = derive_seed(self.replicas._seed, self.iteration)
+                stack.enter_context(Generators().seeded(seed))
+            if optimizer._loss_scale is not None or result.wide_gradients:
+                stack.enter_context(precision.known_finite(optimizer))
+                stack.enter_context(precision.master_weights(optimizer, result.wide_gradients))
+            self._fused_update(optimizer, self._device)
+
+    def _counted_keys(self) -> list[str]:
+        return [
+            key
+            for entry in self._extensions.values()
+            if isinstance(entry.extension, training.extensions.MicroAverage)
+            for key in (entry.extension._numerator_key, entry.extension._denominator_key)
+        ]
+
+
+class _EndJobOnError(training.Extension):
+    """Aborts before ``finalize``, in which an extension might wait for the other ranks."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+
+    def __call__(self, trainer: training.Trainer) -> None:
+        """Nothing to do while all is well."""
+
+    def on_error(self, trainer: training.Trainer, error: Exception, frames: Any) -> None:
+        if not isinstance(error, StopIteration):  # all ranks raise that together
+            mpi.abort(self._comm, error)
+
+
+def _only(given: Any, what: str) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    if list(given) != ["main"]:
+        raise InputError(
+            f"ParallelUpdater takes one {what}, named 'main', but got {list(given)}. For several, "
+            "keep your own updater and call chainer_mgpu.Replicas(model, devices).backward(batch) "
+            "before each optimizer.update(), as examples/darts/ does."
+        )
+    return given["main"]
+
+
+def _copies(models: Mapping[str, Any], target: Any, workers: str) -> dict[str, chainer.Link]:
+    if models.get("main") is not target:
+        raise InputError("models['main'] must be the link that optimizer.setup was given.")
+    if workers != "thread":
+        raise InputError(
+            f"models cannot be used by workers={workers!r}, as processes build their own copies. "
+            "Pass devices instead of models."
+        )
+    return {name: model for name, model in models.items() if name != "main"}
+
+
+def _root(target: Any, loss_func: Any) -> Any:
+    """The link to replicate: the loss's own, if the optimizer updates only a part of it."""
+    while isinstance(loss_func, functools.partial):
+        loss_func = loss_func.func
+    owner = getattr(loss_func, "__self__", loss_func)
+    if isinstance(owner, chainer.Link) and any(link is target for link in owner.links()):
+        return owner
+    return target

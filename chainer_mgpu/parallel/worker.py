@@ -1,0 +1,208 @@
+"""The life of a further replica, in a thread or a process, and the messages that it gets."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import chainer
+import numpy as np
+
+from chainer_mgpu.parallel import memory, recurrent, transfer
+from chainer_mgpu.parallel.buckets import HostBuckets, Layout
+from chainer_mgpu.parallel.cloning import Parcel, unpack
+from chainer_mgpu.parallel.devices import is_gpu
+from chainer_mgpu.parallel.failures import Cancelled, Failure
+from chainer_mgpu.parallel.inventory import Members
+from chainer_mgpu.parallel.replica import Job, Replica
+from chainer_mgpu.parallel.sharding import Piece
+from chainer_mgpu.parallel.surroundings import added
+from chainer_mgpu.parallel.sync_batchnorm import Meeting
+
+
+class Channel(Protocol):
+    """A worker's line to the first replica. ``receive`` raises ``Cancelled`` once it is closed."""
+
+    def send(self, message: Any) -> None: ...
+
+    def receive(self) -> Any: ...
+
+
+class Blueprint(NamedTuple):
+    """The first message: all that a worker needs to build its replica."""
+
+    index: int  # type: ignore[assignment]
+    device: str
+    model: Parcel
+    layout: Layout
+    state: HostBuckets
+    results: HostBuckets
+    recurrent_state: recurrent.State
+    caps_memory: bool
+
+
+@dataclass
+class Order:
+    """One job. The state buckets are announced after it, each as soon as it is on the host."""
+
+    job: Job  # without its callables, which follow
+    func: Parcel
+    converter: Parcel
+    target: Parcel
+    surroundings: Parcel
+    pieces: list[Piece]
+    edits: Parcel
+    loads_state: bool
+    flags: list[tuple[bool, bool, bool]] | None  # None: as before
+    observers: dict[int, str] | None  # names by link number; None: as before
+    foreign_observers: dict[int, str] | None  # names by id; None: there is no reporter
+    guard: chainer.FunctionHook | None
+    checks_graph: bool
+
+
+class Sums(NamedTuple):
+    """A replica's part of a synchronised BatchNorm."""
+
+    meeting: Meeting
+    values: np.ndarray
+
+
+class Finished(NamedTuple):
+    seconds: dict[str, float]
+
+
+SEND_RECURRENT_STATE = "recurrent state"
+
+
+def serve(channel: Channel) -> None:
+    """Build a replica and work until the channel closes. Any failure is the last message."""
+    with contextlib.suppress(Cancelled):
+        blueprint: Blueprint = channel.receive()
+        device = chainer.get_device(blueprint.device)
+        try:
+            if is_gpu(device):
+                device.use()
+            with memory.capped([device] if blueprint.caps_memory else []):
+                _Copy(blueprint, channel).work()
+        except Cancelled:
+            raise
+        except BaseException as error:
+            channel.send(Failure.of(error, blueprint.index, device))
+        finally:
+            transfer.drain(device)
+
+
+class _Copy:
+    def __init__(self, blueprint: Blueprint, channel: Channel) -> None:
+        device = chainer.get_device(blueprint.device)
+        self._channel = channel
+        self._blueprint = blueprint
+        self._unpacked: dict[str, tuple[Parcel, Any]] = {}
+        self._observers: dict[int, str] = {}
+        blueprint.state.pin(device)
+        blueprint.results.pin(device)
+        members: Members = unpack(blueprint.model, device)
+        self._flats = [device.xp.empty(*form) for form in blueprint.layout.state_forms()]
+        self._views = {
+            i: view
+            for bucket, flat in zip(blueprint.layout.state, self._flats, strict=True)
+            for i, view in zip(bucket.indices, bucket.views(flat), strict=True)
+        }
+        self._members = members
+        self._bind_arrays()
+        members.links[0].to_device(device)  # for links that move other arrays, as SSD its coder
+        recurrent.restore(members, blueprint.recurrent_state, device)
+        self._replica = Replica(blueprint.index, device, members, blueprint.layout)
+
+    def work(self) -> None:
+        self._channel.send(Finished({}))
+        while True:
+            message = self._channel.receive()
+            if isinstance(message, Order):
+                self._carry_out(message)
+            else:
+                self._channel.send(recurrent.capture(self._members))
+
+    def _carry_out(self, order: Order) -> None:
+        replica, channel = self._replica, self._channel
+        self._catch_up(order)
+        job = dataclasses.replace(
+            order.job,
+            func=self._unpack("func", order.func),
+            converter=self._unpack("converter", order.converter),
+            target=self._unpack("target", order.target),
+        )
+        surroundings = unpack(order.surroundings, replica.device, self._members)
+        guards = {order.guard.name: order.guard} if order.guard else {}
+        replica.checks_graph = order.checks_graph
+        with surroundings.entered(), added(chainer.get_function_hooks(), guards):
+            replica.compute(job, order.pieces, self._exchange)
+        downloads = (
+            replica.downloads(self._blueprint.results.flats) if job.kind == "backward" else {}
+        )
+        channel.send(replica.outcome())
+        for k, download in downloads.items():
+            download.wait()
+            channel.send(k)
+        if is_gpu(replica.device):
+            replica.device.device.synchronize()  # the state buckets may now be overwritten
+        channel.send(Finished(replica.seconds()))
+
+    def _catch_up(self, order: Order) -> None:
+        members, device = self._members, self._replica.device
+        for edit in unpack(order.edits, device, members):
+            attributes = vars(members.links[edit.link])
+            if edit.deleted:
+                attributes.pop(edit.name, None)
+            else:
+                attributes[edit.name] = edit.value
+        for variable, flags in zip(members.variables, order.flags or (), strict=False):
+            variable._requires_grad, variable._node._requires_grad, enabled = flags
+            if isinstance(variable, chainer.Parameter):
+                variable.update_rule.enabled = enabled
+        if order.observers is not None:
+            self._observers = {id(members.links[i]): name for i, name in order.observers.items()}
+        self._replica.reporter = None
+        if order.foreign_observers is not None:
+            self._replica.reporter = chainer.Reporter()
+            self._replica.reporter._observer_names = order.foreign_observers | self._observers
+        if order.loads_state:
+            self._bind_arrays()
+            for host, flat in zip(self._announced_state(), self._flats, strict=True):
+                transfer.upload(host, flat)
+
+    def _announced_state(self) -> Iterator[np.ndarray]:
+        for host in self._blueprint.state.flats:
+            self._channel.receive()
+            yield host
+
+    def _bind_arrays(self) -> None:
+        """Point the model at the buckets, again if forward has rebound anything."""
+        members, views = self._members, self._views
+        for i, variable in enumerate(members.variables):
+            if variable._data[0] is not views.get(i):
+                variable._set_array(views.get(i), layout_check=False)
+        for i, places in enumerate(members.persistents, len(members.variables)):
+            for link, name in places:
+                vars(members.links[link])[name] = views[i]
+
+    def _unpack(self, role: str, parcel: Parcel) -> Any:
+        """Keep a callable while it is the same: a converter may hold buffers."""
+        kept = self._unpacked.get(role)
+        if kept is None or not _is_same(kept[0], parcel):
+            kept = self._unpacked[role] = (
+                parcel,
+                unpack(parcel, self._replica.device, self._members),
+            )
+        return kept[1]
+
+    def _exchange(self, meeting: Meeting, values: np.ndarray) -> np.ndarray:
+        self._channel.send(Sums(meeting, values))
+        return np.asarray(self._channel.receive())
+
+
+def _is_same(a: Parcel, b: Parcel) -> bool:
+    return a.data == b.data and list(map(id, a.shared)) == list(map(id, b.shared))
