@@ -131,6 +131,10 @@ class Worker:
             raise self._died(message)
         return message
 
+    def kill(self) -> None:
+        """End the process but keep the connection, so that a thread in :meth:`recv` wakes up."""
+        self._process.kill()
+
     def close(self, grace: float = 2.0) -> None:
         """Hang up, give the worker ``grace`` seconds to end, then kill it. Safe to repeat."""
         if not self._kill.alive:  # also at exit, when a __del__ may find the modules gone

@@ -80,6 +80,13 @@ def test_a_sudden_end_is_noticed_by_recv_and_send():
         worker.send(1)
 
 
+def test_kill_wakes_a_waiting_thread():
+    worker = Worker(lambda connection: time.sleep(60), name="worker")
+    threading.Timer(0.1, worker.kill).start()
+    with pytest.raises(WorkerDied, match="ended unexpectedly"):
+        worker.recv(30)
+
+
 def test_a_worker_ignores_ctrl_c():
     def serve(connection):
         signal.raise_signal(signal.SIGINT)
