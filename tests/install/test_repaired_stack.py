@@ -110,6 +110,8 @@ def test_default_boxes_follow_an_ssd_between_gpus_in_any_thread():
     extractor.grids, extractor.insize, multibox.aspect_ratios = (2,), 8, ((2,),)
     model = chainercv.links.model.ssd.SSD(extractor, multibox, steps=(4,), sizes=(2, 4))
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: model.to_device(0).to_device(1)).result()
+        for device in (0, 1):
+            pool.submit(model.to_device, device).result()
+            cuda.Device(device).synchronize()
     assert model.coder._default_bbox.device.id == 1
     assert model.to_device("@numpy").coder.xp is np
