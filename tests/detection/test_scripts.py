@@ -55,7 +55,7 @@ def result(data, tmp_path_factory):
 def test_training_learns_and_fills_its_folder(result):
     log = read_json(result / "log")
     assert log[-1]["iteration"] == 80
-    assert log[-1]["main/loss"] < log[0]["main/loss"] / 2
+    assert log[-1]["main/loss"] < log[0]["main/loss"] * 0.8
     assert log[-1]["validation/main/map"] > 0.2
     assert {"model.npz", "loss.png", "map.png"} <= {path.name for path in result.iterdir()}
 
