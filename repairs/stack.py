@@ -49,9 +49,9 @@ def apply_repairs(files: dict[str, str], repairs: Iterable[Repair]) -> None:
             if fnmatchcase(name, repair.files):
                 files[name], n_edits = re.subn(repair.pattern, repair.replacement, files[name])
                 count += n_edits
-        if count != repair.count:
+        if count != repair.edits:
             raise BuildError(
-                f"The repair of {repair.files} made {count} edits instead of {repair.count}. "
+                f"The repair of {repair.files} made {count} edits instead of {repair.edits}. "
                 f"Its reason: {repair.reason}"
             )
 

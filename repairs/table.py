@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 
 class Repair(NamedTuple):
-    """``re.sub`` over the files that match a glob. It must make exactly `count` edits."""
+    """``re.sub`` over the files that match a glob. It must make exactly `edits` edits."""
 
     reason: str
     files: str
     pattern: str
     replacement: str
-    count: int = 1
+    edits: int = 1
 
 
 class Module(NamedTuple):
@@ -64,7 +64,7 @@ REPAIRS = (
         "chainer/testing/*helper.py",
         r"import pkg_resources\n",
         "from chainer.testing import _requirements as pkg_resources\n",
-        count=2,
+        edits=2,
     ),
     Repair(
         "setuptools has dropped pkg_resources.",
@@ -83,14 +83,14 @@ REPAIRS = (
         "chainercv/utils/download.py",
         r"(?m)^( +)(?=t\.extractall)",
         r"\1t.extraction_filter = getattr(tarfile, 'data_filter', None)\n\1",
-        count=2,
+        edits=2,
     ),
     Repair(
         "mock is part of the standard library now.",
         "chainer/testing/*.py",
         r"(?m)^    import mock$",
         "    from unittest import mock",
-        count=2,
+        edits=2,
     ),
     Repair(
         "Importing ChainerCV creates a pytest mark, which is an error in a user's strict suite.",
@@ -103,14 +103,14 @@ REPAIRS = (
         "chainercv/*.py",
         r"(?<!\\)\\(?=[#_]|Delta)",
         r"\\\\",
-        count=119,
+        edits=119,
     ),
     Repair(
         "Comparing with a literal by identity is a SyntaxWarning, and false for a parsed flag.",
         "chainercv/datasets/ade20k/*.py",
         r" is 'auto'",
         " == 'auto'",
-        count=2,
+        edits=2,
     ),
     Repair(
         "protobuf 4 refuses stubs that build their own descriptors, so Caffe models cannot load.",
@@ -128,7 +128,7 @@ REPAIRS = (
         "chainer*.py",
         r"(?<!`)\b(?:np|numpy)\.(bool|int|float)\b",
         r"\1",
-        count=28,
+        edits=28,
     ),
     Repair(
         "NumPy 2 has dropped sctypes.",

@@ -124,7 +124,7 @@ def test_pip_settings_come_from_its_file_then_its_variables(tmp_path, monkeypatc
 
 def test_a_repair_must_make_exactly_its_edits():
     files = {"a/x.py": "old old", "b/x.py": "old"}
-    apply_repairs(files, [Repair("why", "a/*.py", "old", "new", count=2)])
+    apply_repairs(files, [Repair("why", "a/*.py", "old", "new", edits=2)])
     assert files == {"a/x.py": "new new", "b/x.py": "old"}
     with pytest.raises(sdists.BuildError, match="0 edits instead of 1"):
         apply_repairs(files, [Repair("why", "a/*.py", "old", "new")])
