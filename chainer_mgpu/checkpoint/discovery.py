@@ -30,8 +30,12 @@ def choose(folder: Folder, source: Path | None, ranks: Ranks) -> Choice:
         source = source.with_name(str(name._replace(rank=ranks.rank)))
     if any(ranks.gather(ranks.together(lambda: _descends_from(folder, source)))):
         # Repeating a command with a source must not throw away the work since.
-        ranks.note(f"The checkpoints in {folder.path} continue {source}, so the newest is used.")
-        return _choose_own(folder, ranks)
+        choice = _choose_own(folder, ranks)
+        if choice.saved is not None:
+            ranks.note(
+                f"The checkpoints in {folder.path} continue {source}, so the newest is used."
+            )
+            return choice
 
     saved = read_source(source, folder.name, ranks)
     if saved.header is not None and saved.header["ranks"] != ranks.size:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from chainer_mgpu.checkpoint.messages import warn
+
 PARTIAL_SUFFIX = ".partial"
 RETRY_SECONDS = 20.0
 
@@ -84,9 +86,11 @@ class Lock:
                 import fcntl
 
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+        except OSError as error:
             self._file.close()
-            raise
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                raise
+            warn(f"The disk of {path.parent} has no locks. Start only one run in that folder.")
         _locks.add(self)
 
     def release(self) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import itertools
 import re
-import tempfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -79,10 +78,11 @@ class Folder:
     def lock(self) -> None:
         """Claim the folder, and find out now rather than hours later if it is unwritable."""
         rank = f".rank{self._rank}" if self._rank else ""
+        probe = self.path / f"{self.name}{rank}.probe"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = files.Lock(self.path / f"{self.name}{rank}.lock")
-            tempfile.TemporaryFile(dir=self.path).close()
+            probe.touch()
         except BlockingIOError:
             raise InputError(
                 f"Another run is saving checkpoints in {self.path}. Stop it, or give this run "
@@ -93,6 +93,8 @@ class Folder:
                 f"Checkpoints cannot be written to {self.path}: {error.strerror}. "
                 "Choose a folder that you can write to."
             ) from None
+        with contextlib.suppress(OSError):  # a scanner holds it
+            probe.unlink()
 
     def unlock(self) -> None:
         if self._lock is not None:

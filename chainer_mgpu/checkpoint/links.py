@@ -157,7 +157,7 @@ def restore_recurrent_state(model: chainer.Link, state: dict[str, dict[str, Any]
             setattr(link, key, variable)
 
 
-def plain_numbers(model: chainer.Link) -> dict[str, float]:
+def plain_numbers(model: chainer.Link) -> dict[str, Any]:
     """Public numbers on links, such as a dropout ratio. Only persistents among them are saved."""
     return {
         _key(name, key): value

@@ -117,14 +117,10 @@ class OptimizerState:
                 vars(holder).pop(key, None)  # the run had gone back to inheriting it
             for key in values.keys() - set(script_wins):
                 setattr(holder, key, thaw(values[key], self.model.device))
-                script = self._script_values.get(name, {})
-                if key in script and all(
-                    _differ(script[key], known) for known in (first_values.get(key), values[key])
-                ):
+                script = _show(self._script_values.get(name, {}), key)
+                if script not in (_show(first_values, key), _show(values, key)):
                     label = f"{key} of {name}" if name else key
-                    overridden.append(
-                        f"{label} = {getattr(holder, key)} (the script says {thaw(script[key])})"
-                    )
+                    overridden.append(f"{label} = {_show(values, key)} (the script says {script})")
         self._first_values = first
         notes = []
         if overridden:
@@ -140,5 +136,5 @@ class OptimizerState:
         return notes
 
 
-def _differ(a: Any, b: Any) -> bool:
-    return str(thaw(a)) != str(thaw(b))
+def _show(values: dict[str, Any], key: str) -> str:
+    return str(thaw(values[key])) if key in values else "nothing"

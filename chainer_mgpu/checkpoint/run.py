@@ -93,6 +93,11 @@ class Run:
             self._choice = discovery.choose(self._folder, snapshot, self._ranks)
         saved = self._choice.saved
         if saved is None:
+            if any(self._folder.path.glob("snapshot_iter_*")):
+                self._ranks.note(
+                    f"Starting from zero. To continue a stock snapshot in {self._folder.path}, "
+                    "name it as maybe_load's source."
+                )
             return
         resume = self._resume = self._state if saved.header else stock.StockResume(self._state)
         notes = self._ranks.together(lambda: resume.load(saved))

@@ -54,6 +54,7 @@ class TrainerState:
         self.device = devices[0] if devices else None
         self.randomness = Randomness(devices)
 
+        self._kept_alive: list[Any] = []  # so that no other object gets a known id
         known = self._name_known_objects()
         self.extensions = [
             ExtensionState(name, entry, known) for name, entry in trainer._extensions.items()
@@ -67,7 +68,7 @@ class TrainerState:
         self._warned: set[str] = set()
 
     def _name_known_objects(self) -> dict[int, str]:
-        known = {id(np.random.mtrand._rand): ""}  # type: ignore[attr-defined]
+        known = {id(np.random.mtrand._rand): ""}
         known.update({id(entry.extension): "" for entry in self.trainer._extensions.values()})
         known.update({id(state.iterator): name for name, state in self.iterators.items()})
         for name, state in self.optimizers.items():
@@ -76,6 +77,7 @@ class TrainerState:
                 known[id(link)] = name + key
             for key, param in state.model.namedparams():
                 known[id(param)] = known[id(param._data)] = name + key
+                self._kept_alive.append(param._data)
             for key, rule in state.rules.items():
                 known[id(rule)] = known[id(rule.hyperparam)] = name + key
         return known

@@ -9,10 +9,13 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import datetime
+import enum
 import functools
 import io
 import itertools
 import logging
+import numbers
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -35,6 +38,7 @@ _NOT_STATE = (
     chainer.backend.Device, chainer.optimizer.Hyperparameter, chainer.dataset.DatasetMixin,
     extensions.snapshot_writers.Writer,
 )  # fmt: skip
+_SHOWN_BY_REPR = (np.generic, numbers.Number, enum.Enum, datetime.date, datetime.timedelta, range)
 _STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
 # Attributes that belong to one process, or that are saved another way.
 _SKIPPED: dict[Any, Collection[str]] = {
@@ -125,7 +129,8 @@ class Survey:
         if isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_ITEMS:
             self._watch(address, value, f"{len(value)} items")
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(key) in (str, int):
+                is_fixed = isinstance(value, tuple) and isinstance(item, (*SCALARS, np.generic))
+                if type(key) in (str, int) and not is_fixed:
                     self._visit(item, (*address, key))
                 else:
                     self._watch((*address, f"<{key!r}>"), item, self._outline(item))
@@ -160,7 +165,7 @@ class Survey:
 
     def _outline(self, value: Any, depth: int = 0) -> str:
         """A mark for a value that cannot be saved. Large values are only sampled."""
-        if type(value) in SCALARS or isinstance(value, np.generic):
+        if type(value) in SCALARS or isinstance(value, _SHOWN_BY_REPR):
             return repr(value)[:100]
         if self._is_elsewhere(value) or isinstance(value, argparse.Namespace) or depth > 3:
             return self._known.get(id(value), "")

@@ -10,6 +10,7 @@ import hashlib
 import json
 import random
 import zlib
+from pathlib import Path
 from typing import Any
 
 import chainer
@@ -67,6 +68,8 @@ def freeze(value: Any, copy: bool = True, depth: int = 0) -> Any:
         return tagged("scalar", value.tobytes().hex(), dtype=value.dtype.str)
     if kind is np.str_:
         return str(value)
+    if isinstance(value, Path):
+        return tagged("Path", value.as_posix())
     if kind is bytes:
         return tagged("bytes", value.hex())
     if kind is list:
@@ -113,6 +116,8 @@ def thaw(frozen: Any, device: Any = None) -> Any:
         return value[()]  # a host scalar can be added to a value on any device
     if tag == "scalar":
         return np.frombuffer(bytes.fromhex(value), frozen["dtype"])[0]
+    if tag == "Path":
+        return Path(value)
     if tag == "bytes":
         return bytes.fromhex(value)
     if tag in _SEQUENCES:

@@ -40,7 +40,9 @@ def load_weights(
     """
     saved = read_source(Path(path).expanduser())
     keys = list(links.list_values(model))
-    values = {_with_slashes(key, keys): value for key, value in saved.values.items()}
+    # module.fc.W is module/fc/W, unless the model has dots in its own names.
+    dot = "." if any("." in key for key in keys) else "/"
+    values = {key.replace(".", dot).lstrip("/"): value for key, value in saved.values.items()}
     if "updater/iteration" in values:  # optimizers name their state after the parameters
         values = {key: value for key, value in values.items() if "/optimizer:" not in key}
     file_prefix, model_prefix = _find_prefixes(saved.path, values, keys, prefix)
@@ -76,12 +78,6 @@ def load_weights(
 
 def _layer(key: str) -> str:
     return key.rpartition("/")[0] or key
-
-
-def _with_slashes(key: str, model_keys: list[str]) -> str:
-    """Treat ``module.fc.W`` as ``module/fc/W``, unless the model has dots in its names."""
-    key = key.lstrip("/")
-    return key.replace(".", "/") if "." in key and not any("." in k for k in model_keys) else key
 
 
 def _splits(key: str) -> list[tuple[str, str]]:

@@ -35,7 +35,8 @@ def train(out, started):
 def kill_and_resume(folder, n_kills, seed=0):
     """Return how many runs it took, and how many kills cut a file short."""
     context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    context.set_forkserver_preload([__spec__.name])  # so that a restart imports nothing
+    # Imported once, so that a restart is quick.
+    context.set_forkserver_preload([Script.__module__, "chainer_mgpu.checkpoint"])
     generator = random.Random(seed)
     began = time.monotonic()
     expected = weights_of(optimizer_of(SCRIPT.run(folder / "straight", save_every=1)).target)

@@ -90,12 +90,12 @@ def a_lost_disk_stops_all_but_an_unfinished_first_save_does_not(out):
 
 def a_mismatch_on_one_is_refused_on_all(out):
     run(out, save_every=3, crash_at=3)
-    with pytest.raises(InputError, match="Rank 1: .*had 21 examples"):
+    with pytest.raises(InputError, match=r"Rank 1: .*had 21 examples"):
         Script(n_examples=22).run(out, comm=COMM)
     COMM.Barrier()
-    with pytest.raises(InputError, match="2 MPI rank.*this run has 1"):
-        Script().run(out, name="checkpoint") if RANK == 0 else Script().run(
-            out / "other", load={"source": own_file(out, 3)}
+    with pytest.raises(InputError, match=r"2 MPI rank.*this run has 1"):
+        Script().run(
+            out / "other" if RANK else out, load={"source": own_file(out, 3) if RANK else None}
         )
 
 

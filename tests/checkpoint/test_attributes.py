@@ -1,7 +1,10 @@
 """Users' objects that have no ``serialize``."""
 
 import collections
+import datetime
+import io
 import itertools
+import pathlib
 import random
 import types
 
@@ -124,6 +127,16 @@ class Holder:
         self.change(self.thing)
 
 
+class Dated:
+    Best = collections.namedtuple("Best", "iteration")
+
+    def __init__(self):
+        self.when, self.best = datetime.date.min, self.Best(0)
+
+    def __call__(self, trainer):
+        self.when, self.best = datetime.date.max, self.Best(1)
+
+
 def closure(trainer):
     calls = []
     return lambda trainer: calls.append(1)
@@ -136,6 +149,7 @@ def count_up(thing):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda t: Dated(), 'extension "mine".*: when, best'),
         (closure, 'extension "mine".*closure calls'),
         (lambda t: Holder(itertools.count(), next), 'extension "mine".*: thing'),
         (lambda t: Holder(types.SimpleNamespace(count=0), count_up), 'extension "mine".*: thing'),
@@ -162,17 +176,17 @@ def test_things_that_are_not_state_get_no_warning(tmp_path):
 
 def test_print_report_does_not_repeat_old_rows(tmp_path):
     for crash_at in (7, None):
-        with (tmp_path / "table").open("w", encoding="utf-8") as file:
-            report = extensions.PrintReport(["iteration"], out=file)
-            with_extension(lambda t: report).run(tmp_path, save_every=7, crash_at=crash_at)  # noqa: B023
-    table = (tmp_path / "table").read_text(encoding="utf-8")
-    assert table.replace("\x1b[J", "").split() == ["iteration", "9", "12"]
+        file = io.StringIO()
+        report = extensions.PrintReport(["iteration"], out=file)
+        with_extension(lambda t, report=report: report).run(tmp_path, 7, crash_at)
+    assert file.getvalue().replace("\x1b[J", "").split() == ["iteration", "9", "12"]
 
 
 @pytest.mark.parametrize(
     "value",
     [
-        2**80, float("-inf"), "学習", b"\x00\xff", np.float16(0.1), np.bool_(True), (1, [2.0, None]),
+        2**80, float("-inf"), "学習", b"\x00\xff", np.float16(0.1), np.bool_(True),
+        (1, [2.0, None]), pathlib.Path("a/b"),
         {1: {"a"}, ("b",): frozenset([2])}, collections.Counter("aab"), np.array(["x", "yz"]),
         collections.defaultdict(list, a=[1]), collections.OrderedDict(b=1, a=2),
     ],

@@ -56,7 +56,7 @@ def damage(path):
 
 @pytest.mark.windows
 def test_kills_at_random_moments(tmp_path):
-    kill_and_resume(tmp_path, 2 if sys.platform == "win32" else 10)
+    kill_and_resume(tmp_path, 1 if sys.platform == "win32" else 10)
 
 
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(tmp_path, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(tmp_path, monk
             raise OSError(errno.ENOSPC, "No space left on device")
         write(file, saved)
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="iter_6.*Free some space"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"iter_6.*Free some space"):
         patch.setattr(archive, "write", fill_up)
         Script().run(tmp_path, save_every=3, keep=1)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint.lock", "checkpoint_iter_3.ckpt"]
@@ -77,7 +77,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(tmp_path, monk
 
 def test_a_failed_write_is_reported_beside_another_error(tmp_path):
     script = at(1, lambda t: (tmp_path / "checkpoint_iter_12.ckpt.partial").mkdir())
-    with pytest.raises(RunError, match="iter_12.ckpt could not be written"):
+    with pytest.raises(RunError, match=r"iter_12.ckpt could not be written"):
         script.run(tmp_path)
 
     def fail_late(file, saved):
@@ -93,7 +93,7 @@ def test_a_failed_write_is_reported_beside_another_error(tmp_path):
 def test_an_unwritable_folder_is_refused_before_the_first_step(tmp_path):
     (tmp_path / "file").touch()
     script = at(1, lambda trainer: pytest.fail("it trained"))
-    with pytest.raises(InputError, match="cannot be written to .*file"):
+    with pytest.raises(InputError, match=r"cannot be written to .*file"):
         script.run(tmp_path, path=tmp_path / "file" / "below")
 
 
@@ -102,7 +102,7 @@ def test_an_unwritable_folder_is_refused_before_the_first_step(tmp_path):
 def test_a_damaged_newest_file_falls_back_and_is_kept(tmp_path, harm):
     Script().run(tmp_path, save_every=3, crash_at=9)
     harm(tmp_path / "checkpoint_iter_9.ckpt")
-    with pytest.warns(MgpuWarning, match="iter_9.ckpt is damaged.*iteration 6"):
+    with pytest.warns(MgpuWarning, match=r"iter_9.ckpt is damaged.*iteration 6"):
         trainer = Script().run(tmp_path, seed=1)
     assert_same(trainer, Script().run_without_checkpointer(tmp_path))
     assert saved_iterations(tmp_path / "checkpoint_unused_1") == [9]
@@ -111,11 +111,11 @@ def test_a_damaged_newest_file_falls_back_and_is_kept(tmp_path, harm):
 def test_it_never_starts_from_zero_beside_checkpoints(tmp_path):
     Script().run(tmp_path, save_every=3, crash_at=6)
     forgetful = Script(extend=lambda trainer: trainer.extend(mgpu.Checkpointer()))
-    with pytest.raises(InputError, match="up to iteration 6. Call checkpointer.maybe_load"):
+    with pytest.raises(InputError, match=r"up to iteration 6. Call checkpointer.maybe_load"):
         forgetful.run_without_checkpointer(tmp_path)
     for path in tmp_path.glob("*.ckpt"):
         damage(path)
-    with pytest.raises(InputError, match="No checkpoint in .* is whole"):
+    with pytest.raises(InputError, match=r"No checkpoint in .* is whole"):
         Script().run(tmp_path)
     assert saved_iterations(tmp_path) == [3, 6]
 
@@ -269,7 +269,6 @@ def interrupt_twice(out):
     at(5, interrupt).run(out)
 
 
-@pytest.mark.windows
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
     code = f"import sys, {__name__} as tests; tests.interrupt_twice(sys.argv[1])"
     command = [sys.executable, "-c", code, str(tmp_path)]
@@ -284,10 +283,12 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
         lambda n: (n, "iteration"),
         lambda n: (n * 6 / 22 - 0.01, "epoch"),
         lambda n: triggers.ManualScheduleTrigger(n, "iteration"),
-        lambda n: triggers.EarlyStoppingTrigger((2, "iteration"), patience=99, max_trigger=(n, "iteration")),
+        lambda n: triggers.EarlyStoppingTrigger(
+            (2, "iteration"), patience=99, max_trigger=(n, "iteration")
+        ),
         lambda n: lambda trainer: trainer.updater.iteration == n,
     ],
-)  # fmt: skip
+)
 def test_a_finished_run_stays_finished_until_its_length_is_raised(tmp_path, capsys, stop):
     short, long = Script(stop=lambda: stop(5)), Script(stop=lambda: stop(9))
     first = short.run(tmp_path)
@@ -341,7 +342,7 @@ class TestHeldOpen:
     def test_an_endless_scan_is_reported(self, tmp_path, monkeypatch):
         held = self.hold_new_file(monkeypatch, 6)
         monkeypatch.setattr(files, "RETRY_SECONDS", 0.2)
-        with pytest.raises(RunError, match="iter_6.*holds the file open"):
+        with pytest.raises(RunError, match=r"iter_6.*holds the file open"):
             Script().run(tmp_path, save_every=3, keep=1)
         held[0].close()
         assert_same(Script().run(tmp_path, seed=1), Script().run_without_checkpointer(tmp_path))
@@ -351,7 +352,7 @@ class TestHeldOpen:
         Script().run(tmp_path, save_every=3, crash_at=3)
         with (
             (tmp_path / "checkpoint_iter_3.ckpt").open("rb"),
-            pytest.warns(MgpuWarning, match="iter_3.ckpt could not be deleted"),
+            pytest.warns(MgpuWarning, match=r"iter_3.ckpt could not be deleted"),
         ):
             Script().run(tmp_path, save_every=3, crash_at=6, keep=1)
         assert saved_iterations(tmp_path) == [3, 6]

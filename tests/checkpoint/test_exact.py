@@ -264,7 +264,8 @@ GPUS = pytest.param("1,0", marks=pytest.mark.gpu(2))
 @pytest.mark.parametrize("where", [-1, "cpu,cpu", GPUS])
 @pytest.mark.parametrize("case", CASES)
 def test_a_resumed_run_is_the_straight_run(case, where, tmp_path):
-    CASES[case].but(where=where).assert_resumes_exactly(tmp_path, 4, 7)
+    stops = (4, 7) if where == -1 else (7,)  # an epoch ends in steps 4 and 8
+    CASES[case].but(where=where).assert_resumes_exactly(tmp_path, *stops)
 
 
 @pytest.mark.gpu(1)

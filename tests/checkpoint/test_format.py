@@ -66,7 +66,7 @@ def with_manifest(path, edit):
 def test_a_newer_version_is_refused_and_not_passed_over(tmp_path):
     shutil.copy(HERE / "version_1.ckpt", tmp_path / "checkpoint_iter_5.ckpt")
     with_manifest(tmp_path / "checkpoint_iter_9.ckpt", lambda manifest: manifest.update(version=99))
-    with pytest.raises(InputError, match="format 99.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         SCRIPT.run(tmp_path)
 
 
