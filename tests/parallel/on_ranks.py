@@ -1,0 +1,134 @@
+"""What test_mpi.py runs under mpiexec: ``python -m tests.parallel.on_ranks JOB DEVICES OUT``."""
+
+import copy
+import os
+import signal
+import sys
+
+import chainer
+import chainer.functions as F
+import numpy as np
+import pytest
+from chainer import training
+from chainer.dataset import concat_examples
+from chainer.iterators import SerialIterator
+
+import chainer_mgpu as mgpu
+
+from .cases import Branching, one_outlier
+from .harness import Net, assert_close, host, labelled, make_updater, state_of, with_batchnorm
+
+comm = mgpu.mpi.world()
+job, devices, out = sys.argv[1:]
+devices = devices.split("/")[comm.rank]
+
+
+class Recording(SerialIterator):
+    last = ()
+
+    def __next__(self):
+        self.last = ()
+        self.last = super().__next__()
+        return self.last
+
+    next = __next__
+
+
+def assert_equals_one_device(make_model, data, batch_size, n_steps, repeat=True, **options):
+    """Returns the epoch after each step."""
+    np.random.seed(comm.rank)  # rank 0's weights must win
+    model = make_model()
+    reference = comm.bcast(copy.deepcopy(model))
+    iterator = Recording(data, batch_size, repeat=repeat, shuffle=False)
+    optimizer = chainer.optimizers.MomentumSGD(0.1).setup(model)
+    updater = mgpu.ParallelUpdater(iterator, optimizer, devices=devices, comm=comm, **options)
+    stock = chainer.optimizers.MomentumSGD(0.1).setup(reference)
+    epochs = []
+    for _ in range(n_steps):
+        reporter, expected, observed = chainer.Reporter(), {}, {}
+        reporter.add_observer("main", model)
+        reporter.add_observer("main", reference)
+        with reporter.scope(observed):
+            updater.update()
+        union = [example for batch in comm.allgather(list(iterator.last)) for example in batch]
+        with reporter.scope(expected):
+            stock.update(reference, *concat_examples(union))
+        assert_close(*({k: host(v) for k, v in row.items()} for row in (observed, expected)))
+        assert_close(state_of(model), state_of(reference))
+        epochs.append((updater.epoch, updater.is_new_epoch))
+    if not repeat:
+        with pytest.raises(StopIteration):
+            updater.update()
+    updater.finalize()
+    return epochs
+
+
+def equal():
+    for shuffle in (False, True):
+        parts = comm.allgather(list(mgpu.mpi.split_dataset(range(7), comm, shuffle, comm.rank)))
+        assert sorted(parts[0] + parts[1]) == list(range(7))
+        assert [len(part) for part in parts] == [4, 3]
+
+    mine = (labelled()[:4], labelled()[4:14])[comm.rank]
+    epochs = assert_equals_one_device(Net, mine, 3 + comm.rank, 5, micro_batch=1)
+    assert epochs == [(0, False), (0, False), (1, True), (1, False), (2, True)]
+    epochs = assert_equals_one_device(with_batchnorm, mine, 4, 3, False, sync_batchnorm=True)
+    assert epochs == [(0, False), (0, False), (1, True)]
+    assert_equals_one_device(with_batchnorm, mine if comm.rank else [], 4, 2, sync_batchnorm=True)
+
+    # Only rank 1 reaches a lazy link, in its second step; the noise must be drawn alike.
+    model = Branching(lazy=True)
+    updater = make_updater(model, devices, (labelled(), one_outlier(15))[comm.rank], comm=comm)
+    updater.get_optimizer("main").add_hook(chainer.optimizer_hooks.GradientNoise(0.01))
+    for _ in range(3):
+        updater.update()
+    updater.finalize()
+    assert "rare/W" in state_of(model)
+    assert_close(*comm.allgather(state_of(model)), 0)
+
+    iterator = SerialIterator(mine, 3, repeat=False, shuffle=False)
+    result = mgpu.Evaluator(iterator, model, devices=devices, comm=comm)()
+    with chainer.using_device(model.device):
+        expected = host(model(*concat_examples(labelled()[:14], model.device)))
+    assert result["main/loss"] == pytest.approx(expected, 1e-5)
+
+
+def mismatch():
+    make_updater(chainer.links.Linear(4, 3 + comm.rank), devices, comm=comm)
+
+
+def fail():
+    class Failing(Net):
+        def predict(self, x):
+            if comm.rank == 1:
+                raise ValueError("boom")
+            return super().predict(x)
+
+    training.Trainer(make_updater(Failing(), devices, comm=comm), (3, "iteration"), out).run()
+
+
+def resumable():
+    np.random.seed(comm.rank)
+    model = with_batchnorm()
+    model.predictor.insert(1, F.dropout)
+    iterator = SerialIterator(mgpu.mpi.split_dataset(labelled(), comm), 5)
+    optimizer = chainer.optimizers.MomentumSGD(0.1).setup(model)
+    updater = mgpu.ParallelUpdater(iterator, optimizer, devices=devices, comm=comm)
+    trainer = training.Trainer(updater, (5, "epoch"), out)
+    checkpointer = mgpu.Checkpointer(comm=comm)
+    checkpointer.maybe_load(trainer)
+    trainer.extend(checkpointer, trigger=(2, "iteration"))
+    trainer.extend(training.extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
+    steps = []
+
+    def die(trainer):
+        steps.append(updater.iteration)
+        if comm.rank == 1 and str(updater.iteration) == os.environ.get("DIE_AT"):
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    trainer.extend(die)
+    trainer.run()
+    np.savez(os.path.join(out, f"final{comm.rank}.npz"), first_step=steps[0], **state_of(model))
+
+
+globals()[job]()

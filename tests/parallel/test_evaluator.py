@@ -1,0 +1,87 @@
+import chainer
+import chainer.links as L
+import numpy as np
+import pytest
+from chainer import training
+from chainer.dataset import concat_examples
+from chainer.iterators import SerialIterator
+
+import chainer_mgpu as mgpu
+from chainer_mgpu.parallel.step_times import name_bottleneck
+
+from .harness import TWO, Net, host, labelled, make_updater, with_batchnorm
+
+
+def once(data, batch_size):
+    return SerialIterator(data, batch_size, repeat=False, shuffle=False)
+
+
+def test_four_right_of_five_is_not_a_half():
+    data = [(np.float32([1, 0]), np.int32(label)) for label in (0, 0, 0, 0, 1)]
+    model = L.Classifier(chainer.Sequential(chainer.functions.identity))
+    assert training.extensions.Evaluator(once(data, 4), model)()["main/accuracy"] == 0.5
+    result = mgpu.Evaluator(once(data, 4), model, devices="cpu,cpu,cpu")()
+    assert result["main/accuracy"] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("devices", TWO)
+@pytest.mark.parametrize("shares_the_target", [True, False])
+def test_evaluates_the_newest_weights_on_every_device(devices, shares_the_target, tmp_path):
+    model, data = with_batchnorm(), labelled(11)
+    trainer = training.Trainer(make_updater(model, devices), (2, "iteration"), str(tmp_path))
+    target = model if shares_the_target else L.Classifier(model.predictor)
+    trainer.extend(mgpu.Evaluator(once(data, 5), target), trigger=(1, "iteration"))
+    trainer.run()
+    with chainer.using_config("train", False), chainer.using_device(model.device):
+        expected = host(model(*concat_examples(data, model.device)))
+    assert trainer.observation["validation/main/loss"] == pytest.approx(expected, 1e-5)
+
+
+def describe_examples(link, shard):
+    return [(example, type(link), link.device.name, chainer.config.train) for example in shard]
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_map_examples_borrows_the_updaters_replicas(devices, tmp_path):
+    class Listing(mgpu.Evaluator):
+        def evaluate(self):
+            rows.extend(self.map_examples(describe_examples))
+            return {}
+
+    rows, model = [], Net()
+    updater = make_updater(model, devices)
+    trainer = training.Trainer(updater, (1, "iteration"), str(tmp_path))
+    trainer.extend(Listing(once(list(range(5)), 4), model.l1), trigger=(1, "iteration"))
+    trainer.run()
+    names = [updater.replicas.devices[i].name for i in (0, 0, 1, 1, 0)]
+    assert rows == [(i, L.Linear, name, False) for i, name in enumerate(names)]
+
+
+def test_endless_iterator_is_refused():
+    with pytest.warns(UserWarning), pytest.raises(mgpu.InputError, match="repeat=False"):
+        mgpu.Evaluator(SerialIterator(labelled(), 4), Net())
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_step_times_reach_the_log_and_end_in_one_line(devices, tmp_path, capsys):
+    trainer = training.Trainer(make_updater(Net(), devices), (3, "iteration"), str(tmp_path))
+    trainer.extend(mgpu.StepTimes())
+    trainer.extend(log := training.extensions.LogReport(trigger=(3, "iteration")))
+    trainer.run()
+    phases = ["data", "reduce", "update", "forward/0", "forward/1", "backward/0", "backward/1"]
+    assert {key for key in log.log[0] if "time/" in key} == {f"time/{p}" for p in phases}
+    assert capsys.readouterr().err.count("Bottleneck:") == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds", "advice"),
+    [
+        ({"data": 5}, "loading data"),
+        ({"reduce": 5}, "--batchsize"),
+        ({"forward/1": 2}, "replica 1 on CPU; try --shares 2,1"),
+        ({}, "--workers process"),
+    ],
+)
+def test_bottleneck_comes_with_its_flag(seconds, advice):
+    replicas = mgpu.Replicas(Net(), "cpu,cpu")
+    assert advice in name_bottleneck({"forward/0": 1, "forward/1": 1, **seconds}, replicas)

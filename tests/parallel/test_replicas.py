@@ -1,0 +1,216 @@
+import copy
+import random
+import threading
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+import pytest
+import threadpoolctl
+from chainer.dataset import concat_examples
+
+import chainer_mgpu as mgpu
+
+from .cases import Architecture
+from .harness import TWO, Net, assert_close, host, labelled, make_updater, state_of, with_batchnorm
+
+
+def examples_of(model, shard):
+    return shard
+
+
+def draws(model, shard):
+    noise = F.dropout(model.xp.ones(64, np.float32)).array
+    return np.random.rand(), random.random(), host(noise).tobytes()
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_two_optimizers_over_parts_of_one_model(devices):
+    def run(model, backward):
+        body, head = (chainer.optimizers.Adam().setup(link) for link in (model.l1, model.l3))
+        for start in range(0, 20, 10):
+            backward(labelled()[start : start + 5])
+            head.update()
+            backward(labelled()[start + 5 : start + 10])
+            body.update()
+        return state_of(model)
+
+    def stock_backward(batch):
+        reference.cleargrads()
+        reference(*concat_examples(batch)).backward()
+
+    model = Net()
+    reference = copy.deepcopy(model)
+    with mgpu.Replicas(model, devices) as replicas:
+        assert_close(run(model, replicas.backward), run(reference, stock_backward))
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_gradients_outlive_the_next_call_and_weights_stay_the_users(devices):
+    model, data = Architecture(), labelled()
+    reference = copy.deepcopy(model)
+    expected = reference(*concat_examples(data[:6]))
+    expected.backward()
+    with mgpu.Replicas(model, devices) as replicas:
+        weights = model.l1.W.array
+        loss = replicas.backward(data[:6])
+        gradient = model.alpha.grad
+        replicas.backward(data[6:])
+    assert loss == pytest.approx(float(expected.array))
+    np.testing.assert_allclose(host(gradient), reference.alpha.grad, 1e-4)
+    assert model.l1.W.array is weights
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_map_keeps_the_order_and_follows_the_shares(devices):
+    with mgpu.Replicas(Net(), devices, shares=(2, 1)) as replicas:
+        assert replicas.map(examples_of, range(6)) == [[0, 1, 2, 3], [4, 5]]
+        assert replicas.map(examples_of, [0]) == [[0]]
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_replicas_are_made_once_and_run_at_the_same_time_on_their_devices(devices):
+    both = threading.Barrier(2, timeout=30)
+    seen = set()
+
+    class Spy(Net):
+        def predict(self, x):
+            both.wait()
+            current = -1 if self.xp is np else self.xp.cuda.Device().id
+            seen.add((id(self), threading.get_ident(), current))
+            return super().predict(x)
+
+    with mgpu.Replicas(Spy(), devices) as replicas:
+        for _ in range(3):
+            replicas.backward(labelled())
+    expected = [-1, -1] if "cpu" in devices else [0, 1]
+    assert sorted(current for *_, current in seen) == expected
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_every_replica_and_step_draws_its_own_numbers(devices):
+    stock_rand, before = np.random.rand, random.getstate()
+    with mgpu.Replicas(Net(), devices) as replicas:
+        numpy_before = np.random.get_state()[1].tobytes(), np.random.get_state()[2]
+        rows = replicas.map(draws, range(2)) + replicas.map(draws, range(2))
+    assert [len(set(column)) for column in zip(*rows, strict=True)] == [4, 4, 4]
+    assert (np.random.get_state()[1].tobytes(), np.random.get_state()[2]) == numpy_before
+    assert (np.random.rand, random.getstate()) == (stock_rand, before)
+
+
+def test_dry_run_draws_only_the_weights():
+    def next_number(lazy):
+        np.random.seed(0)
+        model = L.Classifier(chainer.Sequential(F.dropout, L.Linear(None if lazy else 4, 3)))
+        with mgpu.Replicas(model, "cpu,cpu") as replicas:
+            replicas.backward(data)
+        return np.random.rand()
+
+    data = labelled()
+    assert next_number(lazy=True) == next_number(lazy=False)
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_running_statistics_come_from_all_shards(devices):
+    model = L.Classifier(L.BatchNormalization(2, decay=0.5))
+    rows = [0, 2, 4, 10, 20]  # shards of three and two, with unbiased variances 4 and 50
+    with mgpu.Replicas(model, devices) as replicas:
+        replicas.backward([(np.full(2, x, np.float32), np.int32(0)) for x in rows])
+    np.testing.assert_allclose(host(model.predictor.avg_mean), 0.5 * 7.2, 1e-5)
+    np.testing.assert_allclose(host(model.predictor.avg_var), 0.5 + 0.5 * (2.4 + 20), 1e-5)
+
+
+class BranchWithBatchNorm(Net):
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.bn = L.BatchNormalization(4)
+
+    def predict(self, x):
+        return super().predict(self.bn(x) if len(x) == 3 else x)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (BranchWithBatchNorm, "/bn in forward while another is at the end of forward"),
+        (lambda: L.Classifier(L.BatchRenormalization(4)), "cannot synchronise"),
+    ],
+)
+@pytest.mark.parametrize("devices", TWO)
+def test_what_cannot_be_synchronised_is_refused(model, message, devices):
+    replicas = mgpu.Replicas(model(), devices, sync_batchnorm=True)
+    with pytest.raises(mgpu.InputError, match=message):
+        replicas.backward(labelled(5))
+
+
+class Recurrent(chainer.Chain):
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.lstm = L.LSTM(4, 3)
+
+    def forward(self, x, t):
+        loss = F.softmax_cross_entropy(self.lstm(x), t)
+        self.lstm.set_state(*(chainer.Variable(v.array) for v in (self.lstm.c, self.lstm.h)))
+        return loss
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_recurrent_state_stays_with_its_rows_through_a_save_and_a_reset(devices):
+    model, data = Recurrent(), labelled(5)
+    reference = copy.deepcopy(model)
+    with mgpu.Replicas(model, devices) as replicas:
+        losses = [replicas.backward(data)]
+        saved = chainer.serializers.DictionarySerializer()
+        saved.save(replicas)
+    with mgpu.Replicas(model, devices) as replicas:
+        chainer.serializers.NpzDeserializer(saved.target).load(replicas)
+        losses.append(replicas.backward(data))
+        model.lstm.reset_state()
+        losses.append(replicas.backward(data))
+    first, second = (float(reference(*concat_examples(data)).array) for _ in range(2))
+    assert losses == pytest.approx([first, second, first], 1e-5)
+
+
+def test_stock_snapshot_loads_without_our_keys(tmp_path):
+    model = with_batchnorm()
+    iterator = chainer.iterators.SerialIterator(labelled(), 8, shuffle=False)
+    stock = chainer.training.StandardUpdater(iterator, chainer.optimizers.SGD().setup(model))
+    stock.update()
+    chainer.serializers.save_npz(tmp_path / "stock.npz", stock)
+    ours = make_updater(with_batchnorm(), "cpu,cpu")
+    chainer.serializers.load_npz(tmp_path / "stock.npz", ours)
+    assert_close(state_of(ours.replicas.model), state_of(model), 0)
+    assert ours.iteration == 1
+
+
+def blas_threads(model, shard):
+    libraries = threadpoolctl.threadpool_info()
+    return max(row["num_threads"] for row in libraries if row["user_api"] == "blas")
+
+
+def test_cpu_replicas_divide_the_blas_threads():
+    with threadpoolctl.threadpool_limits(4), mgpu.Replicas(Net(), "cpu,cpu") as replicas:
+        available = blas_threads(None, None)
+        assert replicas.map(blas_threads, range(2)) == [max(available // 2, 1)] * 2
+        assert blas_threads(None, None) == available
+
+
+def test_ssd_without_shard_weight_warns_once():
+    from chainercv.links.model.ssd import SSD
+
+    model = Net()
+    with model.init_scope():
+        model.ssd = SSD(
+            type("Extractor", (chainer.Link,), {"grids": (1,)})(),
+            type("Multibox", (chainer.Link,), {"aspect_ratios": ((2,),)})(),
+            (8,),
+            (2, 4),
+        )
+    with pytest.warns(mgpu.MgpuWarning, match="count_positives") as caught:
+        updater = make_updater(model, "cpu,cpu")
+        updater.update()
+    updater.finalize()
+    assert len(caught) == 1
