@@ -183,6 +183,9 @@ def _start(handle: int, env: dict[str, str]) -> subprocess.Popen[bytes]:
             "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
+    elif sys.version_info >= (3, 11):
+        # Not a session, which Linux would schedule apart from the parent and its ``nice``.
+        options = {"pass_fds": [handle], "process_group": 0}
     else:
         options = {"pass_fds": [handle], "start_new_session": True}
     # Its own group or session keeps Ctrl-C away even while the interpreter starts.

@@ -13,7 +13,7 @@ from chainer_mgpu.data import idx, images
 from chainer_mgpu.data.base import Dataset, to_img
 from chainer_mgpu.data.names import is_names_file, names_at_root, order_names
 from chainer_mgpu.data.problems import Problems, quote
-from chainer_mgpu.data.splits import Splits, split_tags, usual_split
+from chainer_mgpu.data.splits import Splits, is_generic, split_tags, usual_split
 from chainer_mgpu.data.tables import Entry, read_table
 from chainer_mgpu.data.text import clean, whole_number
 from chainer_mgpu.data.tree import Tree, name_key, stem
@@ -197,6 +197,13 @@ class ClassificationSource:
                     lists[path] = lists.get(path) or read_table(tree, path, Problems()) or []
             return lists
         lists = self._read_tables(named) or self._read_tables([p for p in files if p not in named])
+        for path in named if lists and not self._problems.errors else ():
+            # Competitions publish their test list without labels.
+            if path not in lists and usual_split(stem(path), anywhere=True) != "test":
+                self._problems.note(
+                    f"{tree.show(path)}: no line of it has both an image that exists and a label. "
+                    "It was left out."
+                )
         loose = [p for p in lists if p not in named and not tree.tags(p)]
         if len(loose) > 1:
             raise InputError(
@@ -233,7 +240,9 @@ class ClassificationSource:
                 items.append(Item(image, clean(folders[has_splits]), tags))
             else:
                 strays[posixpath.dirname(image)] += 1
-        if not items or (usual == tops and len(usual) > 1 and not has_splits):
+        names = {item.name for item in items}
+        # A lone "images", or "train" beside "test", is no class; the labels must be elsewhere.
+        if all(is_generic(name) for name in names):
             raise InputError(
                 f"{tree.name}: has {len(tree.images):,} images, but no class folders, IDX files, "
                 "or list that names them. Put each class in its own folder, or add a labels.csv "

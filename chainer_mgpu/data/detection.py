@@ -99,10 +99,12 @@ class DetectionSource:
         self._tree = tree
         self._problems = problems
         if not formats:
+            unknown = tree.files(".json", ".xml", ".csv")
+            aside = f" ({tree.show(unknown[0])} is empty or in another format)" if unknown else ""
             raise InputError(
                 f"{tree.name}: has {len(tree.images):,} images but no Pascal VOC XML, COCO JSON "
-                "or YOLO text files. Give the folder that holds both the images and their labels, "
-                "exported in one of these formats."
+                f"or YOLO text files{aside}. Give the folder that holds both the images and their "
+                "labels, exported in one of these formats."
             )
         self.format, *others = formats
         if others:
@@ -153,7 +155,8 @@ class DetectionSource:
                 self._problems.note(
                     f"{self.records[i].source}: the photo has an EXIF rotation, and nothing shows "
                     "whether it was labelled before or after turning. It was taken as labelled "
-                    'upright; if the boxes are misplaced, pass exif_boxes="stored".'
+                    "upright; if check-data draws its boxes askew, use --exif-boxes stored "
+                    '(exif_boxes="stored").'
                 )
         return {i: frame or usual for i, frame in proven.items()}
 

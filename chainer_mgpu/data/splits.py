@@ -22,6 +22,7 @@ _USUAL = {
 _FILLERS = {
     *("obj", "data", "set", "dataset", "split", "seg", "list", "image", "images", "img", "imgs"),
     *("label", "labels", "annotation", "annotations", "instances", "coco", "データ"),
+    *("jpegimages", "画像"),
 }
 
 
@@ -35,6 +36,11 @@ def usual_split(name: str, *, anywhere: bool = False) -> str | None:
     if not splits or not (anywhere or all(w in _USUAL or w in _FILLERS for w in words)):
         return None
     return "trainval" if {"train", "val"} <= set(splits) else splits[0]
+
+
+def is_generic(name: str) -> bool:
+    """Whether a folder's name, such as ``images`` or ``train``, says nothing of what it shows."""
+    return name.lower() in _FILLERS or usual_split(name) is not None
 
 
 def split_tags(name: str, *, anywhere: bool = False) -> frozenset[str]:

@@ -24,6 +24,7 @@ _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 # What the first bytes of kana and kanji look like in cp1252, and Western text does not.
 _NOT_WESTERN = re.compile("[\u201a\u0192\u2020\u2021\u02c6\u2030\u02dc]|[\u2022\u201d][A-Za-z]")
+_UNDECODED = re.compile("(?<![^/])[^/\udc80-\udcff]*[\udc80-\udcff][^/]*")
 _NOT_ASCII = re.compile(r"([A-Za-z]?)([^\x00-\x7f]+)(?=([A-Za-z]?))")
 
 
@@ -120,8 +121,17 @@ def _reads_as_japanese(text: str) -> bool:
 def clean(name: str) -> str:
     """A name without the differences that nobody can see."""
     if not name.isascii():
+        name = _UNDECODED.sub(_decode_file_name, name)
         name = unicodedata.normalize("NFC", name.translate(_INVISIBLE))
     return " ".join(name.split())
+
+
+def _decode_file_name(match: re.Match[str]) -> str:
+    """Linux leaves names as bytes after unzipping a Windows archive, or in the C locale."""
+    try:
+        return decode(match[0].encode("utf-8", "surrogateescape"), "")
+    except ValueError:
+        return match[0]
 
 
 def content_lines(text: str) -> list[tuple[int, str]]:

@@ -7,12 +7,11 @@ import functools
 import os
 import posixpath
 import re
-import unicodedata
 
 from chainer_mgpu.data.images import has_image_extension, is_image
 from chainer_mgpu.data.problems import printable, quote
 from chainer_mgpu.data.splits import folder_tags, usual_split
-from chainer_mgpu.data.text import read_text
+from chainer_mgpu.data.text import clean, read_text
 from chainer_mgpu.data.walking import walk
 from chainer_mgpu.errors import InputError
 
@@ -50,12 +49,12 @@ class Tree:
 
     def include(self, folder: str) -> None:
         """Also list ``folder``, which a file of the data set points to."""
-        known = tuple(other.rstrip("/") + "/" for other in self._folders)
-        if (folder + "/").startswith(known):
+        known = tuple(os.path.normcase(other.rstrip("/") + "/") for other in self._folders)
+        if os.path.normcase(folder + "/").startswith(known):
             return
         self._folders.append(folder)
         for path in walk(folder):
-            if path.startswith(known):
+            if known and os.path.normcase(path).startswith(known):
                 continue
             if is_image(path):
                 self.images.append(path)
@@ -87,6 +86,15 @@ class Tree:
         """The split that a file's folders name."""
         relative = self.relative(path)
         return folder_tags("/".join(relative.split("/")[-3 if relative == path else 0 : -1]))
+
+    def locate(self, path: str) -> str | None:
+        """Return the file or folder that Windows, which ignores case, would open for ``path``."""
+        if os.path.isdir(path) or os.path.isfile(path):
+            return path
+        depth, key = path.count("/") + 1, _key(path)
+        folders = {posixpath.dirname(image) for image in self.images}
+        starts = {"/".join(known.split("/")[:depth]) for known in (*folders, *self.others)}
+        return min((start for start in starts if _key(start) == key), default=None)
 
     def has_stem(self, path: str) -> bool:
         """Whether some image has the name of this annotation file."""
@@ -196,7 +204,7 @@ def _shared_start(first: list[str], second: list[str]) -> int:
 
 
 def _key(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold()
+    return clean(path).casefold()
 
 
 def _without_extension(key: str) -> str:

@@ -98,7 +98,7 @@ def _find_settings(tree: Tree) -> list[str]:
 
 
 def _read_yaml(tree: Tree, path: str) -> dict[str, Any]:
-    text = tree.read(path, limits.NAMES_BYTES)
+    text = re.sub("[\u00a0\u3000]", " ", tree.read(path, limits.NAMES_BYTES))
     text = re.sub(r"(?m)^[ \t]+|[ \t]+$|(?<=:)\t+", lambda blank: blank[0].expandtabs(2), text)
     try:
         # This loader builds only strings, lists and dicts: a class called "no" stays "no".
@@ -142,9 +142,13 @@ def _yaml_splits(
         for entry in (value if isinstance(value, list) else [value]) if usual_split(key) else []:
             if not isinstance(entry, str) or entry.lower() in ("", "~", "null", "none"):
                 continue
-            place = _locate(posixpath.dirname(path), base if isinstance(base, str) else "", entry)
+            place = _locate(
+                tree, posixpath.dirname(path), base if isinstance(base, str) else "", entry
+            )
             if place is None:
-                problems.note(f"{tree.show(path)}: {key} is {quote(entry)}, which was not found.")
+                problems.note(
+                    f"{tree.show(path)}: {quote(key)} is {quote(entry)}, which was not found. Correct the path."
+                )
                 continue
             is_folder = os.path.isdir(place)
             if is_folder:
@@ -152,14 +156,15 @@ def _yaml_splits(
                 labels = "/labels".join(place.rsplit("/images", 1))
                 if os.path.isdir(labels):
                     tree.include(labels)
-                images = [image for image in tree.images if image.startswith(place + "/")]
+                prefix = place.lower() + "/"
+                images = [image for image in tree.images if image.lower().startswith(prefix)]
             else:
                 tree.include(posixpath.dirname(place))
                 images = list(read_list(tree, place, problems))
             yield from ((image, split_tags(key)) for image in images)
 
 
-def _locate(folder: str, base: str, entry: str) -> str | None:
+def _locate(tree: Tree, folder: str, base: str, entry: str) -> str | None:
     """Paths are often those of another machine, so try their endings here first."""
     base, entry = base.strip().replace("\\", "/"), entry.strip().replace("\\", "/")
     parts = [part for part in posixpath.join(base, entry).split("/") if part not in ("", ".", "..")]
@@ -167,8 +172,7 @@ def _locate(folder: str, base: str, entry: str) -> str | None:
     written = [os.path.join(base, entry), entry]
     # A lone "images" is the last resort, as it fits nearly any data set.
     for candidate in (*endings[:-1], *written, *endings[-1:]):
-        place = absolute(os.path.join(folder, candidate))
-        if os.path.isdir(place) or os.path.isfile(place):
+        if place := tree.locate(absolute(os.path.join(folder, candidate))):
             return place
     return None
 

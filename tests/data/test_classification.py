@@ -1,4 +1,6 @@
 import gzip
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +83,22 @@ def test_lists_with_numbers_and_splits(tmp_path):
     assert read(table, "val") == {"a": "zebra"}
     with pytest.raises(InputError, match="has the label 3, but its list of class names runs"):
         read(write(tmp_path / "val.txt", "c.jpg 3\n"))
+
+
+def test_an_empty_list_does_not_turn_the_image_folder_into_a_class(tmp_path):
+    write_all(tmp_path, "images/a.jpg", "images/b.jpg")
+    write(tmp_path / "val.csv", "")
+    with pytest.raises(InputError, match="has 2 images, but no class folders"):
+        read(tmp_path)
+    write(tmp_path / "train.csv", "a.jpg,cat")
+    with pytest.warns(MgpuWarning, match=r"val\.csv: no line of it"):
+        assert read(tmp_path) == {"a": "cat"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always text")
+def test_names_from_a_windows_archive_are_decoded(tmp_path):
+    write_all(tmp_path, os.fsdecode("子犬/1.jpg".encode("cp932")), "cat/2.jpg")
+    assert read(tmp_path) == {"1": "子犬", "2": "cat"}
 
 
 def test_a_lost_image_never_takes_a_namesake(tmp_path):

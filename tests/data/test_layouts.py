@@ -78,7 +78,7 @@ def ultralytics(root):
     write_yolo(root / "images/second", root / "labels/second", VAL)
     (root / "labels/first/写真.txt").unlink()  # a background image
     names = "".join(f"  {n}: {name}\n" for n, name in enumerate(NAMES))
-    paths = "path: ../datasets/pets\ntrain: images/first\nval: images/second\ntest:\n"
+    paths = "path: ../datasets/pets\ntrain: Images/First\nval: images/second\ntest:\n"
     write(root / "pets.yaml", f"{paths}names:\n{names}download: raise SystemExit\n")
 
 
