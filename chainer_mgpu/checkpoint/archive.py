@@ -34,6 +34,9 @@ MANIFEST = "manifest.json"
 
 _CHUNK_BYTES = 4 << 20
 _PORTABLE_NAME = re.compile(r"[\w:/-]{1,500}", re.ASCII)
+_HEADER = {"iteration": int, "epoch": float, "time": str, "finished": bool, "ranks": int}
+_BEST = {"key": str, "mode": str, "value": float, "iteration": int}
+_ORIGIN = {"path": str, "content": str}
 _PICKLE_BOOKKEEPING = {"BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME"}
 _PICKLED_NONE = ["EMPTY_LIST", "NONE", "APPEND", "TUPLE", "BUILD", "STOP"]
 # What zipfile, NumPy's header parser and json raise for bytes that they cannot make sense of.
@@ -162,7 +165,7 @@ def _read_manifest(archive: zipfile.ZipFile, path: Path, read_array: Any) -> dic
     with _member(archive, MANIFEST) as member:
         text = member.read()
     outline = json.loads(text)
-    if outline["format"] != FORMAT_NAME:
+    if outline["format"] != FORMAT_NAME or not isinstance(outline["version"], int):
         raise ValueError("its manifest is of another program")
     if outline["version"] != FORMAT_VERSION:
         raise InputError(
@@ -175,11 +178,8 @@ def _read_manifest(archive: zipfile.ZipFile, path: Path, read_array: Any) -> dic
     if not all(isinstance(manifest[part], dict) for part in ("header", "values", "extras")):
         raise ValueError("its manifest is malformed")
     header = manifest["header"]
-    expected = {"iteration": int, "epoch": float, "time": str, "finished": bool, "ranks": int}
-    if not all(isinstance(header[key], kind) for key, kind in expected.items()):
-        raise ValueError("its header is malformed")
-    for record, field, kind in (("best", "iteration", int), ("origin", "path", str)):
-        if header[record] is not None and not isinstance(header[record][field], kind):
+    for record, fields in ((header, _HEADER), (header["best"], _BEST), (header["origin"], _ORIGIN)):
+        if record is not None and not all(isinstance(record[k], fields[k]) for k in fields):
             raise ValueError("its header is malformed")
     return manifest
 

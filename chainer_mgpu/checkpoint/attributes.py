@@ -7,7 +7,7 @@ from typing import Any
 import chainer
 
 from chainer_mgpu.checkpoint.serializers import Loader, Undo
-from chainer_mgpu.checkpoint.survey import Address, Slot, Survey, record, serialize_of
+from chainer_mgpu.checkpoint.survey import Address, Slot, Survey, is_ours, record, serialize_of
 from chainer_mgpu.checkpoint.values import digest, fill, freeze, thaw
 
 # An attribute is put back at each moment since which it has changed: before the extensions'
@@ -40,8 +40,14 @@ class Attributes:
         entries = []
         self.lost = []
         for address, slot in Survey(self.root, self._known).slots.items():
+            first = self._baselines[AFTER].get(address)
+            if slot.how == "serialize" and (first is None or first.how != "serialize"):
+                # Made in mid-run, so a resumed run has nothing to load it into. Replicas that an
+                # evaluator starts on first use are simply started again.
+                if not is_ours(slot.value):
+                    self.lost.append(_spell(address))
+                continue
             if slot.how == "watch":
-                first = self._baselines[AFTER].get(address)
                 if slot.mark and (first is None or first.mark != slot.mark):
                     self.lost.append(_spell(address))
                 continue

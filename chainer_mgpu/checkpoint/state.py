@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -37,6 +38,7 @@ class TrainerState:
             name: OptimizerState(name, o, (f"updater/optimizer:{name}/", f"updater/model:{name}/"))
             for name, o in updater.get_all_optimizers().items()
         }
+        self._replicas = getattr(updater, "replicas", None)
         self._extra = None
         if (
             extra_optimizer is not None
@@ -71,6 +73,8 @@ class TrainerState:
         known = {id(np.random.mtrand._rand): ""}
         known.update({id(entry.extension): "" for entry in self.trainer._extensions.values()})
         known.update({id(state.iterator): name for name, state in self.iterators.items()})
+        if self._replicas is not None and has_own_serialize(self.updater):
+            known[id(self._replicas)] = ""
         for name, state in self.optimizers.items():
             known[id(state.optimizer)] = name
             for key, link in state.model.namedlinks():
@@ -102,7 +106,7 @@ class TrainerState:
         return [*self._parts.values(), *self.extension_parts(), self.stop_trigger]
 
     def _replica_count(self) -> int:
-        return len(getattr(getattr(self.updater, "replicas", None), "devices", [None]))
+        return len(getattr(self._replicas, "devices", [None]))
 
     def mark_initialized(self) -> None:
         for part in self._all_parts():
@@ -171,6 +175,8 @@ class TrainerState:
         undo.add(lambda: self.randomness.restore(random_state))
         for target in (self.trainer, self.updater, *(i.iterator for i in self.iterators.values())):
             undo.remember(target)
+        if hasattr(self._replicas, "__dict__"):
+            undo.remember(self._replicas)
         for optimizer in self.optimizers.values():
             optimizer.remember(undo)
         try:
@@ -197,6 +203,8 @@ class TrainerState:
             optional += ("extra/",)
         with self._iterators_held_still():
             self._serialize(Loader(saved.values, undo, self.device, saved.header is None, optional))
+        if not isinstance(self.updater.iteration, numbers.Integral):
+            raise Mismatch(f"its iteration is {self.updater.iteration!r}")
         for finish in finishers:
             finish()
 

@@ -159,7 +159,7 @@ class Survey:
             return True
         if isinstance(value, chainer.Link):  # a wrapper or a shallow copy of the trained model
             return all(id(param._data) in self._known for param in value.params())
-        if type(value).__module__.startswith("chainer_mgpu."):  # replicas, workers, buffers
+        if is_ours(value):  # replicas, workers, buffers
             return not callable(value) and not hasattr(value, "serialize")
         return False
 
@@ -186,6 +186,10 @@ class Survey:
                 return digest(freeze(value, copy=False))
             parts = [kind_of(value), *(item for _, item in _attributes(value))]
         return digest(" ".join(self._outline(part, depth + 1) for part in parts))
+
+
+def is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("chainer_mgpu.")
 
 
 def kind_of(target: Any) -> str:

@@ -72,6 +72,7 @@ class Script:
     model: Callable = Net
     optimizer: Callable = lambda: chainer.optimizers.MomentumSGD(0.05)
     iterator: Callable = serial
+    updater: Callable = training.StandardUpdater
     stop: Callable = lambda: (12, "iteration")
     extend: Callable = lambda trainer: None
     n_examples: int = 22
@@ -95,7 +96,7 @@ class Script:
             updater = mgpu.ParallelUpdater(self.iterator(data), optimizer, devices=self.where)
         else:
             model.to_device(self.where)
-            updater = training.StandardUpdater(self.iterator(data), optimizer, device=self.where)
+            updater = self.updater(self.iterator(data), optimizer, device=self.where)
         trainer = training.Trainer(updater, self.stop(), str(out))
         trainer.extend(Rates(), name="rates")
         if self.log:

@@ -137,6 +137,13 @@ class Dated:
         self.when, self.best = datetime.date.max, self.Best(1)
 
 
+class LateModel:
+    model = None
+
+    def __call__(self, trainer):
+        self.model = optimizer_of(trainer).target.copy("copy")
+
+
 def closure(trainer):
     calls = []
     return lambda trainer: calls.append(1)
@@ -150,6 +157,7 @@ def count_up(thing):
     ("make", "message"),
     [
         (lambda t: Dated(), 'extension "mine".*: when, best'),
+        (lambda t: LateModel(), 'extension "mine".*: model'),
         (closure, 'extension "mine".*closure calls'),
         (lambda t: Holder(itertools.count(), next), 'extension "mine".*: thing'),
         (lambda t: Holder(types.SimpleNamespace(count=0), count_up), 'extension "mine".*: thing'),

@@ -129,6 +129,14 @@ def evaluator(trainer):
     return extensions.Evaluator(iterator, model, device=model.device), every(3)
 
 
+def our_evaluator(devices):
+    def make(trainer):
+        iterator = iterators.SerialIterator(examples(7), 3, repeat=False, shuffle=False)
+        return mgpu.Evaluator(iterator, model_of(trainer), devices=devices), every(3)
+
+    return make
+
+
 def micro_average(trainer):
     def report(trainer):
         chainer.report({"n": trainer.updater.iteration**2, "d": 3})
@@ -198,6 +206,7 @@ CASES = {
     "LSTM": Script(model=Recurrent),
     "SpectralNormalization": Script(model=spectral),
     "Evaluator": extending(evaluator),
+    "our Evaluator": extending(our_evaluator(None), our_evaluator("cpu,cpu")),
     "MicroAverage": extending(micro_average),
     "PlotReport": extending(observed_plot),
     "VariableStatisticsPlot": extending(observed_statistics_plot),
@@ -288,6 +297,22 @@ def test_the_table_has_every_stock_optimizer_shift_and_trigger():
 def test_saving_does_not_change_the_run(case, where, tmp_path):
     script = CASES[case].but(where=where)
     assert_same(script.run(tmp_path, save_every=1), script.run_without_checkpointer(tmp_path))
+
+
+def test_a_custom_updater_keeps_the_seed_of_its_replicas(tmp_path):
+    class Custom(chainer.training.StandardUpdater):
+        def __init__(self, iterator, optimizer, device):
+            super().__init__(iterator, optimizer)
+            self.replicas = mgpu.Replicas(optimizer.target, "cpu,cpu")
+
+        def update_core(self):
+            self.replicas.backward(self.get_iterator("main").next())
+            self.get_optimizer("main").update()
+
+        def finalize(self):
+            self.replicas.close()
+
+    Script(updater=Custom).assert_resumes_exactly(tmp_path, 5)
 
 
 def test_prefetch_workers(tmp_path):
