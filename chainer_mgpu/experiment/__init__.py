@@ -8,6 +8,7 @@ from chainer_mgpu.experiment.flags import (
     add_training_flags,
     fill_defaults,
     find_devices,
+    path,
     real_number,
     whole_number,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "find_weights",
     "join_ranks",
     "main",
+    "path",
     "read_settings",
     "real_number",
     "save_model",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,15 @@ def real_number(low: float = 0.0, high: float = math.inf) -> Callable[[str], flo
         return value
 
     return parse
+
+
+def path(text: str) -> str:
+    """An argparse type for a file or folder, as shells leave it."""
+    # cmd expands no ~, and passes "C:\my data\" with its last quote still on.
+    text = os.path.expanduser(text.removesuffix('"') if os.name == "nt" else text)
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
 
 
 def _workers(text: str) -> Workers:
@@ -110,10 +120,16 @@ def add_training_flags(
     """Adds the flags of every training example. ``data`` is the help of ``--data``."""
     count = whole_number()
     add = parser.add_argument_group("what to train").add_argument
-    add("--data", help=f"{data} (default: a small generated set)")
+    add("--data", type=path, help=f"{data} (default: a small generated set)")
     add("--model", choices=list(models), help="the network")
-    add("--out", "-o", metavar="DIR", help="results (default: result/<data>-<model>)")
-    add("--resume", "-r", metavar="PATH", help="a checkpoint or a stock snapshot to go on from")
+    add("--out", "-o", type=path, metavar="DIR", help="results (default: result/<data>-<model>)")
+    add(
+        "--resume",
+        "-r",
+        type=path,
+        metavar="PATH",
+        help="a checkpoint or a stock snapshot to go on from",
+    )
     add("--seed", type=whole_number(0), default=0, help="of weights and data order (default: 0)")
 
     group = parser.add_argument_group("schedule (the defaults depend on the model)")
@@ -157,6 +173,7 @@ def add_image_flags(parser: argparse.ArgumentParser) -> None:
         "--pretrained",
         "--pretrained-model",
         nargs="?",
+        type=path,
         const="imagenet",
         metavar="SOURCE",
         help="imagenet (the default where there are such weights), none, a weights file, "
@@ -167,7 +184,7 @@ def add_image_flags(parser: argparse.ArgumentParser) -> None:
 def add_inference_flags(parser: argparse.ArgumentParser, batchsize: int = 32) -> None:
     """Adds the trained model (``result``, ``--best``), the batch, the workers and the devices."""
     add = parser.add_argument
-    add("result", help="the --out folder of train.py, or a model or checkpoint in it")
+    add("result", type=path, help="the --out folder of train.py, or a model or checkpoint in it")
     add("--best", action="store_true", help="use best_model.npz instead of model.npz")
     add("--batchsize", "-b", type=whole_number(), default=batchsize, metavar="N")
     add("--workers", type=whole_number(0, 256), metavar="N", help="data-loading processes")

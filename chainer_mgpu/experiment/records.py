@@ -130,7 +130,7 @@ class Models(training.Extension):
     def __init__(self, link: chainer.Link, key: str, schedule: Schedule, writes: bool) -> None:
         self.trigger = schedule.is_time_to_validate
         self.key = key
-        self.best: dict[str, float] | None = None
+        self.best: dict[str, Any] | None = None
         self._link = link
         self._schedule = schedule
         self._writes = writes
@@ -138,8 +138,9 @@ class Models(training.Extension):
     def initialize(self, trainer: training.Trainer) -> None:
         if not self._writes:
             return
-        if not Path(trainer.out, outputs.BEST_MODEL).exists():
-            self.best = None  # the run was resumed into a new folder
+        is_comparable = self.best is not None and self.best["key"] == self.key
+        if not (is_comparable and Path(trainer.out, outputs.BEST_MODEL).exists()):
+            self.best = None  # resumed with another metric, or into a new folder
         if self._schedule.is_finished(trainer):
             outputs.save_model(Path(trainer.out, outputs.MODEL), self._link)
 
@@ -148,7 +149,7 @@ class Models(training.Extension):
         score = float(chainer.as_array(score) if isinstance(score, chainer.Variable) else score)
         names = [outputs.MODEL]
         if math.isfinite(score) and (self.best is None or score > self.best["score"]):
-            self.best = {"score": score, "iteration": trainer.updater.iteration}
+            self.best = {"key": self.key, "score": score, "iteration": trainer.updater.iteration}
             names.append(outputs.BEST_MODEL)
         for name in names if self._writes else ():
             outputs.save_model(Path(trainer.out, name), self._link)

@@ -51,8 +51,6 @@ class Run:
                 f"--shares needs one positive number for each of the {len(self.devices)} devices, "
                 f"as in --shares {','.join('1' * len(self.devices))}."
             )
-        if args.resume is not None and not Path(args.resume).exists():
-            raise InputError(f"--resume {args.resume} does not exist. Name a checkpoint file.")
         if args.out is None:
             name = data_name if args.data is None else Path(args.data).resolve().stem
             args.out = str(Path("result", re.sub(r'[<>:"|?*]', "_", f"{name}-{args.model}")))

@@ -14,14 +14,18 @@ from chainer_mgpu.experiment.outputs import folder_of, make_folder, write_json
 def main():
     parser = experiment.ArgumentParser(__doc__)
     experiment.add_inference_flags(parser)
-    parser.add_argument("--data", help="a folder of classes (default: the training run's)")
+    parser.add_argument(
+        "--data", type=experiment.path, help="a folder of classes (default: the training run's)"
+    )
     parser.add_argument(
         "--split",
         "--val-split",
         help="a split's name, or all (default: the "
         "run's validation split, or all of another --data)",
     )
-    parser.add_argument("--out", "-o", metavar="DIR", help="(default: <result>/eval-<split>)")
+    parser.add_argument(
+        "--out", "-o", type=experiment.path, metavar="DIR", help="(default: <result>/eval-<split>)"
+    )
     args = parser.parse_args()
     devices = experiment.find_devices(args)
     net, settings = classification.load_model(args.result, args.best)

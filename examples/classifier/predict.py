@@ -6,11 +6,11 @@ It prints each picture's class and probability, and writes the likeliest classes
 """
 
 import numpy as np
-from chainer_mgpu.data.images import find_images, read_pixels
 
 import chainer_mgpu as mgpu
 from chainer_mgpu import classification, experiment
 from chainer_mgpu.classification.metrics import log_softmax
+from chainer_mgpu.data.images import find_images, read_pixels
 from chainer_mgpu.experiment.outputs import folder_of, make_folder, write_json
 
 
@@ -35,9 +35,15 @@ def main():
     parser = experiment.ArgumentParser(__doc__)
     experiment.add_inference_flags(parser)
     add = parser.add_argument
-    add("pictures", nargs="+", help="files or folders")
+    add("pictures", type=experiment.path, nargs="+", help="files or folders")
     add("--top", type=experiment.whole_number(), default=5, metavar="N", help="classes to keep (5)")
-    add("--out", "-o", metavar="DIR", help="for predictions.json (default: <result>/predictions)")
+    add(
+        "--out",
+        "-o",
+        type=experiment.path,
+        metavar="DIR",
+        help="for predictions.json (default: <result>/predictions)",
+    )
     args = parser.parse_intermixed_args()
     devices = experiment.find_devices(args)
     net, settings = classification.load_model(args.result, args.best)

@@ -59,7 +59,11 @@ class PlateauTrigger:
 def parse_args():
     parser = experiment.ArgumentParser(__doc__)
     add, count = parser.add_argument, experiment.whole_number()
-    add("--data", help="a folder of IDX files, mnist or fashion-mnist (default: generated digits)")
+    add(
+        "--data",
+        type=experiment.path,
+        help="a folder of IDX files, mnist or fashion-mnist (default: generated digits)",
+    )
     add("--model", choices=["mlp", "cnn"], default="mlp")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epoch", "-e", type=count, help="(default: 15)")
@@ -68,8 +72,13 @@ def parse_args():
     add("--lr", type=experiment.real_number(), default=1e-3, help="Adam's first (default: 0.001)")
     add("--patience", type=count, default=2, help="epochs without progress that halve lr (2)")
     add("--seed", type=experiment.whole_number(0), default=0)
-    add("--out", "-o", help="(default: result/<data>-<model>)")
-    add("--resume", "-r", help="a checkpoint or a stock snapshot to go on from")
+    add("--out", "-o", type=experiment.path, help="(default: result/<data>-<model>)")
+    add(
+        "--resume",
+        "-r",
+        type=experiment.path,
+        help="a checkpoint or a stock snapshot to go on from",
+    )
     add("--workers", choices=["auto", "thread", "process"], default="auto")
     add("--mpi", action="store_true", help="one job over the ranks that mpiexec started")
     experiment.add_device_flags(parser)

@@ -43,7 +43,12 @@ def main():
     parser = experiment.ArgumentParser(__doc__)
     experiment.add_training_flags(parser, ["lstm"], "a JSON Lines file")
     add, count = parser.add_argument_group("texts").add_argument, experiment.whole_number()
-    add("--val-data", metavar="FILE", help="(default: a fixed tenth of --data)")
+    add(
+        "--val-data",
+        type=experiment.path,
+        metavar="FILE",
+        help="(default: a fixed tenth of --data)",
+    )
     add("--text-key", default="text", metavar="KEY", help="(default: text)")
     add("--label-key", default="label", metavar="KEY", help="(default: label)")
     add("--max-length", type=count, default=400, metavar="N", help="characters to read (400)")

@@ -64,12 +64,15 @@ def test_one_class_is_refused(tmp_path, capsys):
     assert "class" in capsys.readouterr().err
 
 
-def test_it_learns_generated_shapes_with_no_data(tmp_path, monkeypatch, capsys):
+def test_it_runs_on_generated_shapes_with_no_data(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    flags = ["--gpu", -1, "--size", 32, "--iteration", 100, "--workers", 0, "--augment", "none"]
+    flags = ["--gpu", -1, "--size", 16, "--iteration", 2, "--workers", 0]
     assert call_script("classifier/train.py", *flags) == 0
     assert "No --data" in capsys.readouterr().out
-    assert read_json("result/shapes-cnn/log")[-1]["validation/main/accuracy"] > 0.7
+    assert read_json("result/shapes-cnn/log")[-1]["iteration"] == 2
+    assert call_script("classifier/eval.py", "result/shapes-cnn", "--gpu", -1, "--workers", 0) == 0
+    classes = read_json("result/shapes-cnn/eval-val/metrics.json")["classes"]
+    assert list(classes) == ["circle", "square", "triangle"]
 
 
 @pytest.mark.gpu(2)

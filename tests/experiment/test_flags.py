@@ -65,10 +65,10 @@ def test_ranks_started_without_mpi_are_refused(monkeypatch):
         "--gpu -1 --devices cpu",
         "--gpu1 1",
         "--freeze 1",
-        "--resume nowhere",
         "--pretrained imagenet",
         "--pretrained nowhere",
         "--out taken",
+        "--data=",
         "--out taken/below",
         "--batchsise 4",
     ],
@@ -79,5 +79,5 @@ def test_bad_input_exits_2_with_one_line_that_names_the_flag(flags, tmp_path, mo
     data = write_red_and_blue(tmp_path / "data")
     assert call_script("classifier/train.py", "--model", "cnn", "--data", data, *flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert flags.split()[0] in line
+    assert flags.split()[0].rstrip("=") in line
     assert not (tmp_path / "result").exists()
