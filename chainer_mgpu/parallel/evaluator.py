@@ -9,6 +9,7 @@ from typing import Any
 
 import chainer
 from chainer import training
+from chainer.backend import Device
 from chainer.dataset import concat_examples
 from chainer.training.extensions.evaluator import _IteratorProgressBar
 
@@ -47,7 +48,6 @@ class Evaluator(training.extensions.Evaluator):
         shard_weight: ShardWeight | None = None,
         comm: Any = None,
     ) -> None:
-        self._devices = None if devices is None else parse_devices(devices)
         device = None if device is None else parse_devices(device, "device")[0]
         super().__init__(
             iterator, target, converter, device, eval_hook, eval_func, progress_bar=progress_bar
@@ -56,22 +56,21 @@ class Evaluator(training.extensions.Evaluator):
             raise InputError("The Evaluator's iterator never ends. Make it with repeat=False.")
         self._shard_weight = shard_weight
         self._ranks = Ranks(comm)
-        self._trainer_replicas: Replicas | None = None
-        self._own_replicas: Replicas | None = None
+        self._finder = _ReplicaFinder(None if devices is None else parse_devices(devices), device)
 
     def __call__(self, trainer: training.Trainer | None = None) -> Any:
         if trainer is not None:
-            self._trainer_replicas = getattr(trainer.updater, "replicas", None)
+            self._finder.trainers = getattr(trainer.updater, "replicas", None)
         try:
             return super().__call__(trainer)
         finally:
-            if trainer is None and self._own_replicas is not None:
-                self._own_replicas.close()  # nobody will call finalize
+            if trainer is None:
+                self._finder.close()  # nobody will call finalize
 
     def evaluate(self) -> dict[str, Any]:
         """Return the mean of every reported scalar over all examples."""
         func = self._targets["main"] if self.eval_func is None else self.eval_func
-        replicas = self._replicas()
+        replicas = self._finder.find(self._targets["main"])
         if len(replicas.devices) > 1:
             closures.refuse_named_model(func, replicas.model, "eval_func")
         batches = [
@@ -100,7 +99,7 @@ class Evaluator(training.extensions.Evaluator):
         job = Job("map", func, target=self._targets["main"])
         items = [
             item
-            for outcomes in self._sweep(self._replicas(), job)
+            for outcomes in self._sweep(self._finder.find(self._targets["main"]), job)
             for outcome in outcomes
             for result in outcome.results
             for item in result
@@ -108,22 +107,8 @@ class Evaluator(training.extensions.Evaluator):
         return [item for rank in self._ranks.gather("an evaluation", items) for item in rank]
 
     def finalize(self) -> None:
-        if self._own_replicas is not None:
-            self._own_replicas.close()
+        self._finder.close()
         super().finalize()
-
-    def _replicas(self) -> Replicas:
-        target, shared = self._targets["main"], self._trainer_replicas
-        if (
-            shared is not None
-            and self._devices in (None, shared.devices)
-            and any(link is target for link in shared.model.links())
-        ):
-            return shared
-        if self._own_replicas is None:
-            fallback = shared.devices if shared else [self.device or target.device]
-            self._own_replicas = Replicas(target, self._devices or fallback)
-        return self._own_replicas
 
     def _sweep(self, replicas: Replicas, job: Job) -> Iterator[list[Outcome]]:
         iterator = self._iterators["main"]
@@ -145,3 +130,30 @@ class Evaluator(training.extensions.Evaluator):
                 yield outcomes
                 if bar:
                     bar.update()
+
+
+class _ReplicaFinder:
+    """Borrows the trainer's replicas where they hold the target, and else makes some."""
+
+    def __init__(self, devices: list[Device] | None, fallback: Device | None) -> None:
+        self.trainers: Replicas | None = None
+        self._devices = devices
+        self._fallback = fallback
+        self._own: Replicas | None = None
+
+    def find(self, target: chainer.Link) -> Replicas:
+        shared = self.trainers
+        if (
+            shared is not None
+            and self._devices in (None, shared.devices)
+            and any(link is target for link in shared.model.links())
+        ):
+            return shared
+        if self._own is None:
+            default = shared.devices if shared else [self._fallback or target.device]
+            self._own = Replicas(target, self._devices or default)
+        return self._own
+
+    def close(self) -> None:
+        if self._own is not None:
+            self._own.close()

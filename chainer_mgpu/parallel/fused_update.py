@@ -103,7 +103,25 @@ class FusedUpdate:
     def __call__(self, optimizer: chainer.Optimizer, device: Device) -> None:
         if not _is_plain(optimizer):
             optimizer.update()
-            return
+        elif all(
+            type(h) is hooks.GradientClipping or _is_elementwise(h) for h in _hooks(optimizer)
+        ):
+            self._update(optimizer, device)
+        else:
+            self._update_between_hooks(optimizer, device)
+
+    def _update_between_hooks(self, optimizer: chainer.GradientMethod, device: Device) -> None:
+        """Hooks that may look at single parameters get the real ones."""
+        optimizer.reallocate_cleared_grads()
+        optimizer.call_hooks("pre")
+        hookable, optimizer._hookable = optimizer._hookable, type(optimizer._hookable)(optimizer)
+        try:
+            self._update(optimizer, device)
+        finally:
+            optimizer._hookable = hookable
+        optimizer.call_hooks("post")
+
+    def _update(self, optimizer: chainer.GradientMethod, device: Device) -> None:
         target = optimizer.target
         self._regroup(list(target.params()), device)
         stand_ins = [group.gather() for group in self._groups]
@@ -142,13 +160,9 @@ class FusedUpdate:
 def _is_plain(optimizer: chainer.Optimizer) -> bool:
     methods = ("update", "call_hook", "call_hooks")
     stock = chainer.GradientMethod
-    return (
-        isinstance(optimizer, stock)
-        and all(getattr(getattr(optimizer, m), "__func__", 0) is getattr(stock, m) for m in methods)
-        and all(
-            type(hook) is hooks.GradientClipping or _is_elementwise(hook)
-            for hook in _hooks(optimizer)
-        )
+    return isinstance(optimizer, stock) and all(
+        getattr(getattr(optimizer, name), "__func__", None) is getattr(stock, name)
+        for name in methods
     )
 
 

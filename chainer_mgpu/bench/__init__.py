@@ -1,0 +1,1 @@
+"""The measurements behind ``python -m chainer_mgpu bench``."""

@@ -1,0 +1,74 @@
+"""Run the measurements, print each as it ends, and say what to pass to the updater."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from chainer.backend import Device
+
+from chainer_mgpu.bench import trials
+from chainer_mgpu.errors import RunError
+from chainer_mgpu.parallel.devices import describe, is_gpu
+
+_BATCH_A_DEVICE = 8
+_SLOW_IMAGES_A_SECOND = 2  # such a device would take minutes over a full batch
+_NOISE = 1.05  # smaller differences are not worth a setting
+
+
+def print_bus(devices: list[Device]) -> None:
+    for device in filter(is_gpu, dict.fromkeys(devices)):
+        up, down = trials.isolated(trials.bus_speeds, device.name)
+        print(f"Bus of {describe(device)}: {up:.1f} GB/s up, {down:.1f} GB/s down", flush=True)
+
+
+def print_model(model: str, devices: list[Device], each: int | None, seconds: float) -> bool:
+    """Returns whether every measurement of our updater worked."""
+    names = [device.name for device in devices]
+    if each is None:
+        probe = trials.isolated(trials.images_a_second, model, names[:1], 1, 0, None)
+        each = 1 if probe < _SLOW_IMAGES_A_SECOND else _BATCH_A_DEVICE
+    print(f"\n{model}, images a second at {each} for each device", flush=True)
+
+    def measure(title: str, on: list[str], options: Any, base: float | None) -> float | None:
+        try:
+            rate = trials.isolated(
+                trials.images_a_second, model, on, each * len(on), seconds, options
+            )
+        except RunError as error:
+            print(f"  {title:<52} failed: {error}", flush=True)
+            return None
+        print(f"  {title:<52}{rate:9.2f}{f'  {rate / base:.2f}x' if base else ''}", flush=True)
+        return float(rate)
+
+    alone = {
+        device.name: measure(f"StandardUpdater on {describe(device)}", [device.name], None, None)
+        for device in dict.fromkeys(devices)
+    }
+    speeds = [alone[name] or 0.0 for name in names]
+    if not all(speeds):
+        print("  Try a smaller --batchsize, and `python -m chainer_mgpu doctor`.")
+        return False
+    if len(devices) == 1:
+        return measure("ours", names, {}, speeds[0]) is not None
+
+    measure("Chainer's ParallelUpdater", names, None, speeds[0])
+    shares = None
+    if max(speeds) > _NOISE**2 * min(speeds):
+        shares = tuple(round(speed / min(speeds), 2) for speed in speeds)
+    modes: list[dict[str, Any]] = [{"workers": "thread"}, {"workers": "process"}]
+    if any(map(is_gpu, devices)):
+        modes += [{**mode, "overlap": True} for mode in modes]
+    rates = [
+        measure(f"ours, {_spell(mode)}", names, {**mode, "shares": shares}, speeds[0]) or 0.0
+        for mode in modes
+    ]
+    if any(rates):
+        best = next(m for m, rate in zip(modes, rates, strict=True) if rate * _NOISE >= max(rates))
+        flags = f"--workers {best['workers']}" + " --overlap" * ("overlap" in best)
+        flags += f" --shares {','.join(map(str, shares))}" if shares else ""
+        print(f"  Pass {_spell({**best, 'shares': shares})}; in the examples, {flags}")
+    return all(rates)
+
+
+def _spell(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')

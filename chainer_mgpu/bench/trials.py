@@ -1,0 +1,106 @@
+"""One measurement each, in a process of its own: none inherits another's memory or CUDA fault."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import chainer
+import numpy as np
+from chainer import training
+
+from chainer_mgpu import classification, detection
+from chainer_mgpu._runtime.spawn import Worker
+from chainer_mgpu.errors import RunError
+from chainer_mgpu.parallel import ParallelUpdater, transfer
+from chainer_mgpu.parallel.buckets import HostBuckets
+from chainer_mgpu.parallel.devices import is_gpu, parse_devices
+
+_BUS_BYTES = 100 << 20
+_N_CLASSES = 20
+
+
+def isolated(trial: Callable[..., Any], *args: Any) -> Any:
+    """``trial(*args)`` in a new process. Raises ``RunError`` with the cause."""
+    worker = Worker(_answer, trial, args, name="the measurement", cuda=True)
+    try:
+        succeeded, answer = worker.recv()
+    finally:
+        worker.close()
+    if not succeeded:
+        raise RunError(answer)
+    return answer
+
+
+def bus_speeds(name: str) -> tuple[float, float]:
+    """GB/s from pinned memory to a GPU, and back."""
+    (device,) = parse_devices(name)
+    host = HostBuckets([(_BUS_BYTES, np.dtype(np.uint8))], shared=False)
+    host.pin(device)
+    with chainer.using_device(device):
+        flat = device.xp.empty(_BUS_BYTES, np.uint8)
+        up = _seconds_a_call(lambda: transfer.upload(host.flats[0], flat), [device], 0.3)
+        down = _seconds_a_call(lambda: transfer.download(flat, host.flats[0]), [device], 0.3)
+    host.close()
+    return _BUS_BYTES / up / 1e9, _BUS_BYTES / down / 1e9
+
+
+def images_a_second(
+    model_name: str, names: list[str], batch_size: int, seconds: float, options: Any
+) -> float:
+    """Train on made-up pictures. ``options`` are our updater's, or None for Chainer's own."""
+    devices = parse_devices(names)
+    model, example, shard_weight = _workload(model_name)
+    iterator = chainer.iterators.SerialIterator([example] * batch_size, batch_size, shuffle=False)
+    optimizer = chainer.optimizers.MomentumSGD(1e-6).setup(model)
+    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(5e-4))
+    if options is not None:
+        updater = ParallelUpdater(
+            iterator, optimizer, devices=devices, shard_weight=shard_weight, **options
+        )
+    elif len(devices) == 1:
+        updater = training.StandardUpdater(iterator, optimizer, device=devices[0])
+    else:
+        named = {str(i or "main"): device for i, device in enumerate(devices)}
+        updater = training.ParallelUpdater(iterator, optimizer, devices=named)
+    try:
+        with chainer.using_device(devices[0]):
+            return batch_size / _seconds_a_call(updater.update, devices, seconds)
+    finally:
+        updater.finalize()
+
+
+def _workload(name: str) -> tuple[chainer.Link, tuple[Any, ...], Any]:
+    random = np.random.RandomState(0)
+    if not name.startswith("ssd"):
+        img = random.randint(256, size=(3, 224, 224), dtype=np.uint8)
+        net = classification.build_model(name, _N_CLASSES)
+        return chainer.links.Classifier(net), (img, np.int32(0)), None
+    net = detection.build_model(name, _N_CLASSES)
+    img = random.randn(3, net.insize, net.insize).astype(np.float32)
+    bbox = np.float32([[0.2, 0.2, 0.7, 0.8]]) * net.insize
+    example = (img, *net.coder.encode(bbox, np.int32([0])))
+    return detection.MultiboxTrainChain(net), example, detection.count_positives
+
+
+def _seconds_a_call(call: Callable[[], object], devices: list[Any], seconds: float) -> float:
+    """The median after one warm-up call, over at least one call and about ``seconds``."""
+    laps: list[float] = []
+    while len(laps) < 2 or sum(laps[1:]) < seconds:
+        start = time.perf_counter()
+        call()
+        if is_gpu(devices[0]):  # every updater's step ends on the first device
+            devices[0].device.synchronize()
+        laps.append(time.perf_counter() - start)
+    return statistics.median(laps[1:])
+
+
+def _answer(connection: Any, trial: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    warnings.simplefilter("ignore")  # the command has given those about the machine once
+    try:
+        connection.send((True, trial(*args)))
+    except Exception as error:
+        connection.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))

@@ -1,0 +1,36 @@
+"""``python -m chainer_mgpu bench``: the bus and the training speed of this machine."""
+
+from __future__ import annotations
+
+import argparse
+
+from chainer_mgpu.errors import InputError
+
+_MODELS = ["ssd300", "ssd512", "ssd-resnet18", "ssd-tiny", "resnet18", "resnet50"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--devices", default="auto", help="0,1 or cpu,cpu (default: every GPU, else the CPU)")
+    add("--model", nargs="+", choices=_MODELS, default=["ssd300", "resnet50"])
+    add("--batchsize", type=int, metavar="N", help="for each device (default: 8, or 1 if slow)")
+    add("--seconds", type=float, default=4.0, help="the length of each measurement (default: 4)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.batchsize is not None and not 1 <= args.batchsize <= 4096:
+        raise InputError(f"--batchsize {args.batchsize}: use 1 to 4096 images for each device.")
+    if not 0 <= args.seconds <= 600:
+        raise InputError(f"--seconds {args.seconds}: use 0 to 600.")
+    from chainer_mgpu import doctor
+
+    doctor.require_chainer()
+    from chainer_mgpu.bench import report
+    from chainer_mgpu.parallel.devices import is_gpu, parse_devices
+
+    devices = parse_devices(args.devices, "--devices")
+    if gpus := sorted({device.device.id for device in devices if is_gpu(device)}):
+        doctor.prepare_gpus(gpus)
+    report.print_bus(devices)
+    worked = [report.print_model(m, devices, args.batchsize, args.seconds) for m in args.model]
+    return 0 if all(worked) else 1
