@@ -25,7 +25,8 @@ _HERE = Path(__file__).resolve().parent
 def write_stack(site_packages: Path) -> list[Path]:
     """Write the folder and its ``.pth`` file into `site_packages`. Returns the files."""
     settings = read_pip_settings()
-    files: dict[str, str] = {}
+    # Without a file directly inside, pip would leave the empty folder behind at uninstall.
+    files = {"README.txt": "Chainer and ChainerCV, repaired and installed by chainer-mgpu.\n"}
     for sdist in SDISTS:
         files |= _unpack(sdist, fetch(sdist, settings))
     apply_repairs(files, REPAIRS)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -150,7 +152,7 @@ def _step(model: chainer.Link, updater: training.Updater) -> Weights:
 
 def _train(devices: Sequence[Device], crash_first: bool) -> Weights:
     """Train with dropout, shuffling, momentum and a falling learning rate."""
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
         if crash_first:
             try:
                 _run_trainer(devices, out, seed=0, crash=True)
