@@ -81,8 +81,8 @@ def _workload(name: str) -> tuple[chainer.Link, tuple[Any, ...], Any]:
         return chainer.links.Classifier(net), (img, np.int32(0)), None
     net = detection.build_model(name, _N_CLASSES)
     img = random.randn(3, net.insize, net.insize).astype(np.float32)
-    bbox = np.float32([[0.2, 0.2, 0.7, 0.8]]) * net.insize
-    example = (img, *net.coder.encode(bbox, np.int32([0])))
+    bbox = np.array([[0.2, 0.2, 0.7, 0.8]], np.float32) * net.insize
+    example = (img, *net.coder.encode(bbox, np.zeros(1, np.int32)))
     return detection.MultiboxTrainChain(net), example, detection.count_positives
 
 

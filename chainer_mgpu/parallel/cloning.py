@@ -122,6 +122,8 @@ class _Pickler(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
+        if obj is type(chainer.Link):  # made at run time, so cloudpickle would copy it
+            return type, (chainer.Link,)
         if isinstance(obj, chainer.Link):
             return self._reduce_link(obj)
         if isinstance(obj, chainer.Variable):

@@ -28,7 +28,7 @@ class SharedEpochs:
 
     def next_batch(self, iterator: chainer.dataset.Iterator) -> Any:
         """This rank's batch, which is empty once it has run out. Stops when all have."""
-        batch = [] if has_no_examples(iterator) else next(iterator, [])
+        batch: Any = [] if has_no_examples(iterator) else next(iterator, [])
         progress = self._ranks.gather("a batch", iterator.epoch_detail if len(batch) else math.inf)
         if min(progress) == math.inf:
             raise StopIteration

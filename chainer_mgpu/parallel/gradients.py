@@ -29,7 +29,7 @@ def assign(
     """
     members.clear_gradients()
     present = has_gradient.tolist()
-    wide = {}
+    wide: dict[int, Any] = {}
     for k, flat in flats.items():
         bucket = layout.gradients[k]
         variables = bucket.pick(members.variables)

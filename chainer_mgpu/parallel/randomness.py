@@ -62,7 +62,7 @@ class Generators:
 
 def seed_from_global_state() -> int:
     """A seed that follows ``numpy.random.seed`` without drawing, which would change the run."""
-    state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    state: Any = np.random.get_state(legacy=False)["state"]
     return zlib.crc32(b"".join(np.asarray(value, np.uint64).tobytes() for value in state.values()))
 
 

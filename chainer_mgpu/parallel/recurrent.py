@@ -25,9 +25,10 @@ def restore(members: Members, state: State, device: Device) -> None:
     for i, name, _ in _variables(members):
         vars(members.links[i])[name] = None
     for key, array in state.items():
-        i, name = key.split(".")
-        if int(i) < len(members.links) and is_recurrent_state(members.links[int(i)], name):
-            vars(members.links[int(i)])[name] = chainer.Variable(device.send(array))
+        number, name = key.split(".")
+        i = int(number)
+        if i < len(members.links) and is_recurrent_state(members.links[i], name):
+            vars(members.links[i])[name] = chainer.Variable(device.send(array))
 
 
 def is_used(members: Members) -> bool:

@@ -65,6 +65,7 @@ class Stepper:
         self._saved: list[tuple[Any, Any]] = []
 
     def run(self, job: Job, batch: Batch) -> StepResult:
+        self._crew.mode.begin_step()
         shards = self._cut(batch)
         weight = sum(map(sharding.total_weight, shards))
         sizes = self._ranks.gather("a step", (weight, len(batch.examples)))
@@ -91,7 +92,7 @@ class Stepper:
                     raise
                 if isinstance(error, OutOfMemory) and self._halve(shards, error):
                     shards = self._cut(batch)
-                elif not self._crew.mode.give_up_processes():
+                elif not self._crew.mode.falls_back(error):
                     raise
             self._restore_persistents()
             gc.collect()  # the failed graph
@@ -109,6 +110,9 @@ class Stepper:
                 return outcomes
             except NeedsInitialising:
                 self._dry_run(job, [example for shard in shards for example in shard])
+            except MgpuError as error:
+                if not self._crew.mode.falls_back(error):
+                    raise
         raise InputError(_KEEPS_GROWING)
 
     def _cut(self, batch: Batch) -> list[list[Piece]]:

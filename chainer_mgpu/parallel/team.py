@@ -135,7 +135,9 @@ class Team:
             while self._meet(None)[0] != END_OF_STEP:
                 pass
         if job.kind == "backward" and not self.is_alone():
-            self._downloads = first.downloads(self._own_results and self._own_results.flats)
+            self._downloads = first.downloads(
+                self._own_results.flats if self._own_results else None
+            )
         return [first.outcome(), *self._receive_from_all()]
 
     def is_alone(self) -> bool:

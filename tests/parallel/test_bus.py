@@ -18,7 +18,8 @@ BATCH = [(np.ones(WIDTH, np.float32), np.int32(0))] * 8
 
 
 def deep(n_layers):
-    return L.Classifier(chainer.Sequential(*(L.Linear(WIDTH, WIDTH) for _ in range(n_layers))))
+    layers = (L.Linear(WIDTH, WIDTH, initialW=np.eye(WIDTH) / 2) for _ in range(n_layers))
+    return L.Classifier(chainer.Sequential(*layers))
 
 
 def warm_counters(updater):
@@ -38,9 +39,9 @@ def test_bytes_and_copies(devices, n_layers):
     model, n = deep(n_layers), len(devices.split(","))
     counters = warm_counters(make_updater(model, devices, BATCH)).values()
     total = {key: sum(device[key] for device in counters) for key in next(iter(counters))}
-    batch_bytes, report_bytes = sum(x.nbytes + t.nbytes for x, t in BATCH), n * 3 * 8
+    batch_bytes, loss_bytes = sum(x.nbytes + t.nbytes for x, t in BATCH), n * 8
     moved = total["h2d_pinned_bytes"] + total["d2h_pinned_bytes"]
-    assert moved == (2 * n + 1) * 4 * model.count_params() + batch_bytes + report_bytes
+    assert moved == (2 * n + 1) * 4 * model.count_params() + batch_bytes + loss_bytes
     assert total["h2d_pinned_copies"] + total["d2h_pinned_copies"] == 5 * n + 1
     for unwanted in ("h2d_pageable_bytes", "d2h_pageable_bytes", "peer_bytes", "mallocs"):
         assert total[unwanted] == 0, unwanted

@@ -109,10 +109,11 @@ def test_ctrl_c_ends_the_step(size):
 
 
 @pytest.mark.windows
-def test_no_orphan_outlives_a_killed_parent():
+def test_a_script_with_no_main_guard_works_and_leaves_no_orphan_when_killed():
     script = (
-        "import os, sys, chainer, chainer_mgpu as mgpu;"
-        "replicas = mgpu.Replicas(chainer.Link(), 'cpu,cpu', workers='process');"
+        "import os, sys, chainer, chainer_mgpu as mgpu\n"
+        "class Model(chainer.Chain): pass\n"
+        "replicas = mgpu.Replicas(Model(), 'cpu,cpu', workers='process')\n"
         "print(*replicas.map(lambda *_: os.getpid(), [0, 1]), flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -167,6 +168,7 @@ def test_processes_refuse_what_cannot_be_pickled_and_auto_stays_in_threads():
 
 @pytest.mark.gpu(2)
 @pytest.mark.rig
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # CuPy's reductions
 @pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize("gpu", [0, 1])
 def test_a_cuda_fault_at_any_launch_names_the_device(gpu, deferred):
