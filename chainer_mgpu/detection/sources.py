@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import http.client
 import os
 import tarfile
@@ -24,10 +25,19 @@ _VOC_SPLITS = {
 }
 
 
-def open_split(data: str | os.PathLike[str], split: str | None) -> Any:
+def add_exif_flag(parser: argparse.ArgumentParser) -> None:
+    """Add ``--exif-boxes``, which is None when it is left out."""
+    parser.add_argument(
+        "--exif-boxes",
+        choices=["auto", "upright", "stored"],
+        help="whether photos with an EXIF rotation were labelled upright or as they are stored",
+    )
+
+
+def open_split(data: str | os.PathLike[str], split: str | None, exif_boxes: str = "auto") -> Any:
     """Open one split of a detection folder. ``"voc"`` is VOC07+12; write ``./voc`` for a folder."""
     if data != "voc":
-        return DetectionDataset(data, split)
+        return DetectionDataset(data, split, exif_boxes=exif_boxes)
     if Path(data).exists():
         raise InputError(
             "--data voc means the Pascal VOC download, but there is also a folder of that name "

@@ -11,7 +11,7 @@ import chainer_mgpu as mgpu
 from chainer_mgpu import detection, experiment
 from chainer_mgpu.detection.inference import MAX_CANDIDATES
 from chainer_mgpu.detection.report import write_report
-from chainer_mgpu.detection.sources import open_split
+from chainer_mgpu.detection.sources import add_exif_flag, open_split
 from chainer_mgpu.experiment.outputs import folder_of, make_folder
 
 
@@ -19,9 +19,14 @@ def main():
     parser = experiment.ArgumentParser(__doc__)
     experiment.add_inference_flags(parser, batchsize=8)
     add = parser.add_argument
-    add("--data", help="a labelled folder, or voc (default: the training run's)")
+    add(
+        "--data",
+        type=experiment.path,
+        help="a labelled folder, or voc (default: the run's)",
+    )
     add("--split", "--val-split", help="a name, or all (default: the run's --val-split)")
-    add("--out", "-o", metavar="DIR", help="(default: <result>/eval-<split>)")
+    add("--out", "-o", type=experiment.path, metavar="DIR", help="(default: <result>/eval-<split>)")
+    add_exif_flag(parser)
     args = parser.parse_args()
     devices = experiment.find_devices(args)
     model, settings = detection.load_model(args.result, args.best)
@@ -29,12 +34,15 @@ def main():
 
     root = args.data or experiment.find_data(args.result)
     split = args.split or settings["val_split"]
-    dataset = open_split(root, None if split == "all" else split)
+    exif_boxes = args.exif_boxes or settings.get("exif_boxes", "auto")
+    dataset = open_split(root, None if split == "all" else split, exif_boxes)
     examples = detection.ValidationSet(dataset, settings["label_names"])
     out = make_folder(args.out or folder_of(args.result) / f"eval-{Path(split).stem}")
     print(f"Evaluating on {len(examples)} pictures of {root}, split {split}.\n")
 
-    with mgpu.PrefetchIterator(examples, args.batchsize, repeat=False, shuffle=False) as iterator:
+    with mgpu.PrefetchIterator(
+        examples, args.batchsize, repeat=False, shuffle=False, n_workers=args.workers
+    ) as iterator:
         evaluator = detection.DetectionEvaluator(
             iterator, model, devices=devices, max_candidates=MAX_CANDIDATES
         )

@@ -10,13 +10,14 @@ from chainer_mgpu import detection, experiment
 from chainer_mgpu.detection.inference import MAX_CANDIDATES
 from chainer_mgpu.detection.recipes import RECIPES
 from chainer_mgpu.detection.shapes import write_shapes
-from chainer_mgpu.detection.sources import open_split
+from chainer_mgpu.detection.sources import add_exif_flag, open_split
 
 
 def parse_args():
     parser = experiment.ArgumentParser(__doc__)
     experiment.add_training_flags(parser, list(RECIPES), "a labelled folder, or voc for VOC07+12")
     experiment.add_image_flags(parser)
+    add_exif_flag(parser)
     add = parser.add_argument_group("recipe").add_argument
     add("--augment", choices=["full", "light", "none"], help="(default: full for ssd300, ssd512)")
     add(
@@ -28,7 +29,7 @@ def parse_args():
     args = parser.parse_args()
 
     default_model = {None: "ssd-tiny", "voc": "ssd300"}.get(args.data, "ssd-resnet18")
-    experiment.fill_defaults(args, model=default_model)
+    experiment.fill_defaults(args, model=default_model, exif_boxes="auto")
     if args.data is None and args.model == "ssd-tiny":
         experiment.fill_defaults(args, iteration=500, size=128)
     recipe = RECIPES[args.model]
@@ -51,9 +52,9 @@ def main():
     run = experiment.Run(args)
 
     root = run.generate_data(write_shapes, "a set of shapes") if args.data is None else args.data
-    train = open_split(root, args.train_split)
+    train = open_split(root, args.train_split, args.exif_boxes)
     label_names = list(train.label_names)
-    val = detection.ValidationSet(open_split(root, args.val_split), label_names)
+    val = detection.ValidationSet(open_split(root, args.val_split, args.exif_boxes), label_names)
     experiment.fill_defaults(args, iteration=recipe.length(len(train), args.batchsize))
 
     model = detection.build_model(args.model, len(label_names), args.size)

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import chainer
 import chainer.functions as F
 import chainer.links as L
@@ -7,7 +5,6 @@ import numpy as np
 import pytest
 from chainercv.links.model.ssd import SSD, Multibox
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "ssd"
 CPU_AND_GPU = ["@numpy", pytest.param("@cupy:1", marks=pytest.mark.gpu(2))]
 
 

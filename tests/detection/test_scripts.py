@@ -1,11 +1,7 @@
 """The three scripts of examples/ssd, run as a user would but in this process."""
 
-import json
-import runpy
 import shutil
-import sys
 
-import chainer
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,25 +9,18 @@ from pycocotools.coco import COCO
 
 from chainer_mgpu.detection.shapes import write_shapes
 
-from .helpers import EXAMPLES
+from ..experiment.scripts import assert_same_model, call_script, read_json
 
 QUICK = ["--size", 64, "--batchsize", 4, "--workers", "thread,0"]
 
 
-def run(script, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script, *map(str, arguments)])
-        patch.setattr(chainer.global_config, "dtype", chainer.global_config.dtype)
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+def run(script, *flags, exit_code=0):
+    assert call_script(f"ssd/{script}", *flags) == exit_code
 
 
 def train(data, out, *flags):
     run("train.py", "--data", data, "--out", out, "--model", "ssd-tiny", *QUICK, *flags)
     return read_json(out / "log")
-
-
-def read_json(path):
-    return json.loads(path.read_text(encoding="utf-8"))
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +59,13 @@ def test_eval_repeats_the_logs_map(result, capsys):
     assert (result / "eval-train" / "precision_recall.png").is_file()
 
 
-@pytest.mark.windows
 def test_predict_keeps_pictures_apart_and_names_the_unreadable(data, result, tmp_path, capsys):
     photos, out = tmp_path / "写真", tmp_path / "out"
     (photos / "sub").mkdir(parents=True)
     for name in ("a.jpg", "a.png", "sub/a.jpg"):
         shutil.copy(data / "JPEGImages" / "train_000.jpg", photos / name)
     (photos / "broken.jpg").write_bytes(b"no picture")
-    with pytest.raises(SystemExit, match="2"):
-        run("predict.py", result, photos, "-o", out, "--devices", "cpu,cpu", "--threshold", 0.2)
+    run("predict.py", result, photos, "-o", out, "-d", "cpu,cpu", "--threshold", 0.2, exit_code=2)
     assert "broken.jpg" in capsys.readouterr().err
 
     drawn = {path.relative_to(out).as_posix() for path in out.rglob("*.jpg")}
@@ -96,8 +83,7 @@ def test_predict_keeps_pictures_apart_and_names_the_unreadable(data, result, tmp
 
 
 def test_predict_never_draws_over_its_input(data, result, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        run("predict.py", result, data / "JPEGImages", "--out", data / "JPEGImages")
+    run("predict.py", result, data / "JPEGImages", "--out", data / "JPEGImages", exit_code=2)
     assert "inside the output folder" in capsys.readouterr().err
 
 
@@ -126,11 +112,7 @@ def test_a_resumed_run_is_the_straight_one(data, tmp_path, devices):
     train(data, tmp_path / "resumed", "--iteration", 2, *flags)
     resumed = train(data, tmp_path / "resumed", "--iteration", 4, *flags)
     assert resumed[-1]["lr"] == straight[-1]["lr"] == pytest.approx(3e-4)
-    with (
-        np.load(tmp_path / "straight" / "model.npz") as expected,
-        np.load(tmp_path / "resumed" / "model.npz") as actual,
-    ):
-        np.testing.assert_equal(dict(actual), dict(expected))
+    assert_same_model(tmp_path / "straight", tmp_path / "resumed")
 
 
 @pytest.mark.gpu(2)
@@ -141,9 +123,9 @@ def test_every_script_runs_on_two_gpus_with_no_peer_copy(data, tmp_path):
     flags = "--mixed-precision", "--sync-batchnorm", "--gpu0", 0, "--gpu1", 1
     log = train(data, tmp_path, "--iteration", 2, *flags)
     assert np.isfinite(log[-1]["main/loss"])
-    run("eval.py", tmp_path, "--devices", "0,1")
+    run("eval.py", tmp_path, "--devices", "0,1", "--workers", 0)
     assert read_json(tmp_path / "eval-val" / "metrics.json")["images"] == 5
-    run("predict.py", tmp_path, *data.glob("JPEGImages/val*"), "--devices", "1,0")
+    run("predict.py", tmp_path, *data.glob("JPEGImages/val*"), "-d", "1,0", "--workers", 0)
     assert len(read_json(tmp_path / "predictions" / "predictions.json")["images"]) == 5
     for device in (0, 1):
         counters = cuda_on_cpu.counters()[device]
