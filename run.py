@@ -62,6 +62,7 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         say("Set-up was interrupted. The next run finishes it.")
         return 130
+    os.environ["PATH"] = os.pathsep.join([str(VENV_PYTHON.parent), *os.get_exec_path()])
     return hand_over([str(VENV_PYTHON), *arguments])
 
 
