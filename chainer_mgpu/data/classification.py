@@ -16,7 +16,7 @@ from chainer_mgpu.data.problems import Problems, quote
 from chainer_mgpu.data.splits import Splits, is_generic, split_tags, usual_split
 from chainer_mgpu.data.tables import Entry, read_table
 from chainer_mgpu.data.text import clean, whole_number
-from chainer_mgpu.data.tree import Tree, name_key, stem
+from chainer_mgpu.data.tree import Tree, extension, name_key, stem
 from chainer_mgpu.errors import InputError
 
 _MOST_HEADERS_CHECKED = 50_000  # beyond this, opening every file would delay each start by minutes
@@ -123,6 +123,9 @@ class ClassificationSource:
         numbers = {name: whole_number(name) for name in used}
         if not listed or used <= set(listed) or None in numbers.values():
             return {name: name for name in used}
+        by_value = {whole_number(name): name for name in listed}
+        if set(numbers.values()) <= set(by_value):  # the names are themselves numbers, as in "01"
+            return {name: by_value[number] for name, number in numbers.items()}
         for name, number in sorted(numbers.items()):
             if number not in range(len(listed)):
                 raise InputError(
@@ -187,7 +190,8 @@ class ClassificationSource:
             path
             for path in tree.files(".csv", ".tsv", ".txt", ".lst")
             if tree.relative(path).count("/") <= 1
-            and not (is_names_file(path) or tree.has_stem(path) or "submission" in stem(path))
+            and not (is_names_file(path) or "submission" in stem(path))
+            and not (extension(path) == ".txt" and tree.has_stem(path))  # an image's caption
         ]
         named = [path for path in files if usual_split(stem(path), anywhere=True)]
         if tree.entry:
@@ -243,10 +247,14 @@ class ClassificationSource:
         names = {item.name for item in items}
         # A lone "images", or "train" beside "test", is no class; the labels must be elsewhere.
         if all(is_generic(name) for name in names):
+            lists = tree.files(".csv", ".tsv", ".txt")
+            aside = (
+                f" ({tree.show(lists[0])} has no row with an image and a label)" if lists else ""
+            )
             raise InputError(
                 f"{tree.name}: has {len(tree.images):,} images, but no class folders, IDX files, "
-                "or list that names them. Put each class in its own folder, or add a labels.csv "
-                "with lines such as: images/001.jpg,cat"
+                f"or list that names them{aside}. Put each class in its own folder, or add a "
+                "labels.csv with lines such as: images/001.jpg,cat"
             )
         for folder, count in strays.items():
             shown = tree.name if folder == tree.root else tree.show(folder)

@@ -41,7 +41,10 @@ def read_list(tree: Tree, path: str, problems: Problems) -> Iterator[str]:
     """Yield the images that a list names."""
     # A list in ImageSets means the images of its own VOC folder, not those of another year.
     source = _IMAGE_SETS.sub("/Annotations/" + posixpath.basename(path), path)
-    for number, line in content_lines(tree.read(path, limits.LIST_BYTES)):
+    lines = content_lines(tree.read(path, limits.LIST_BYTES))
+    if not lines and usual_split(stem(path)) in ("train", "val"):  # tools leave test.txt empty
+        problems.note(f"{tree.show(path)}: is empty, so it was not used. List its images in it.")
+    for number, line in lines:
         where = f"{tree.show(path)}, line {number}"
         try:
             image = tree.find_image(line.strip('"'), source)

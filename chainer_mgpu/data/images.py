@@ -36,6 +36,9 @@ TURNS = {
     8: (True, True, False),
 }
 
+# Odd EXIF data changes no pixel. A filter around each read would not be safe in threads.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)", append=True)
+
 
 class Header(NamedTuple):
     """An image's ``(height, width)`` as stored, and its EXIF orientation from 1 to 8."""
@@ -117,12 +120,10 @@ def _extensions() -> frozenset[str]:
 def _opened(path: str | os.PathLike[str], shown: str | None) -> Iterator[Image.Image]:
     shown = shown or printable(os.fspath(path))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd metadata, which changes no pixel
-            with open(path, "rb") as file, Image.open(file, formats=_formats()) as image:
-                if image.width * image.height > limits.IMAGE_PIXELS:
-                    raise Image.DecompressionBombError
-                yield image
+        with open(path, "rb") as file, Image.open(file, formats=_formats()) as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
     except Image.DecompressionBombError:
         raise InputError(
             f"{shown}: has more than the limit of {limits.IMAGE_PIXELS:,} pixels. "

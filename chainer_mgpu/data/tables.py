@@ -23,6 +23,7 @@ _LABEL_HEADERS = (  # the most telling first
     *("label", "labels", "class", "classname", "labelname", "category", "choice", "target"),
     *("ラベル", "クラス", "分類", "カテゴリ", "classid", "labelid", "y"),
 )
+_NO_LABEL = ("", "nan", "inf", "n/a", "#n/a", "null")  # "none" may well be a class
 _SPLIT_HEADERS = ("split", "set", "subset", "dataset", "partition", "usage")
 
 _Row = tuple[int, list[str]]  # a line's number and its cells
@@ -70,7 +71,7 @@ def read_table(tree: Tree, path: str, problems: Problems) -> list[Entry] | None:
             image = tree.find_image(reference, path) if reference else None
             if image is None:
                 problems.note(f"{where}: there is no image {quote(reference)}. It was skipped.")
-            elif not label:
+            elif label.lower() in _NO_LABEL:
                 problems.note(f"{where}: {quote(reference)} has no label. It was skipped.")
             else:
                 value = whole_number(label)

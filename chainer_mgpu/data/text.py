@@ -161,6 +161,8 @@ def to_number(value: object, where: str) -> float:
 
 
 def whole_number(text: str) -> int | None:
-    """The value of ``3``, ``003`` or a spreadsheet's ``3.0``, else None."""
+    """The value of ``3``, ``003`` or a spreadsheet's ``3.0`` or ``3.0E+00``, else None."""
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+[01]\d", text):
+        return int(float(text)) if float(text).is_integer() else None
     match = re.fullmatch(r"\+?(-?\d{1,18})(?:[.,]0*)?", text)
     return int(match[1]) if match else None

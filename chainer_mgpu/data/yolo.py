@@ -147,7 +147,8 @@ def _yaml_splits(
             )
             if place is None:
                 problems.note(
-                    f"{tree.show(path)}: {quote(key)} is {quote(entry)}, which was not found. Correct the path."
+                    f"{tree.show(path)}: {quote(key)} is {quote(entry)}, which was not found. "
+                    "Correct the path."
                 )
                 continue
             is_folder = os.path.isdir(place)
@@ -229,11 +230,8 @@ def _read_labels(
 
 def _class_name(field: str, names: list[str] | None, where: str) -> str:
     number = whole_number(field)
-    if number is None:
-        if field in (names or ()):
-            return field
-        with contextlib.suppress(ValueError):  # as numpy.savetxt writes it: 1.000e+00
-            number = int(float(field)) if float(field).is_integer() else None
+    if number is None and field in (names or ()):
+        return field
     if number is not None and 0 <= number < (limits.CLASSES if names is None else len(names)):
         return str(number) if names is None else names[number]
     known = "a number from 0" + ("" if names is None else f" to {len(names) - 1}")

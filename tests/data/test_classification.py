@@ -101,6 +101,14 @@ def test_names_from_a_windows_archive_are_decoded(tmp_path):
     assert read(tmp_path) == {"1": "子犬", "2": "cat"}
 
 
+def test_numbers_as_spreadsheets_write_them(tmp_path):
+    write_all(tmp_path, "a.jpg", "b.jpg", "c.jpg")
+    write(tmp_path / "a.csv", "a.jpg,1.2E+01\nb.jpg,1\nc.jpg,#N/A\n")
+    write(tmp_path / "classes.txt", "12\n01\n")
+    with pytest.warns(MgpuWarning, match='line 3: "c.jpg" has no label'):
+        assert read(tmp_path) == {"a": "12", "b": "01"}
+
+
 def test_a_lost_image_never_takes_a_namesake(tmp_path):
     write_all(tmp_path, "cat/1.jpg", "dog/2.jpg")
     table = write(tmp_path / "a.csv", "cat/2.jpg,cat\ncat/1.jpg,cat\n")

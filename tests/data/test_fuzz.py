@@ -96,6 +96,7 @@ def test_damage_gives_clean_data_or_a_clear_error(tmp_path, case):
         path.write_bytes(damage(original, rng) if attempt else original)
         with warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("error")
+            warnings.filterwarnings("ignore", module="PIL")
             warnings.simplefilter("always", MgpuWarning)
             try:
                 examples, messages = list(open_dataset(tmp_path)), []

@@ -83,6 +83,7 @@ def test_images_are_found_by_content_among_litter(tmp_path):
         find_images([folder / "absent"])
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_bad_images_are_named(tmp_path):
     whole = write_image(tmp_path / "a.png").read_bytes()
     for side in (13_300, 60_000):
