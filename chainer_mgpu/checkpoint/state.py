@@ -281,7 +281,7 @@ class TrainerState:
             if part.kind == state["kind"]:
                 self._loaded.append((part, state))
             else:
-                notes.append(f"Changed from {state['kind']} to {part.kind}: {part.label}.")
+                notes.append(f"The script has replaced {part.label}, which starts from here.")
                 part.start_here(self.updater, undo)
         return notes
 

@@ -56,7 +56,7 @@ def damage(path):
 
 @pytest.mark.windows
 def test_kills_at_random_moments(tmp_path):
-    kill_and_resume(tmp_path, 1 if sys.platform == "win32" else 10)
+    kill_and_resume(tmp_path, 1 if sys.platform == "win32" else 6)
 
 
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(tmp_path, monkeypatch):

@@ -86,3 +86,11 @@ def test_another_data_set_is_refused(tmp_path):
     snapshots(Script(), tmp_path)
     with pytest.raises(InputError, match="had 22 examples and now has 30"):
         Script(n_examples=30).run(tmp_path, load={"source": tmp_path / "snapshot_iter_4"})
+
+
+def test_prefetch_iterator_takes_over_a_stock_iterators_position(tmp_path):
+    script = CASES["ExponentialShift"]
+    snapshots(script, tmp_path)
+    script = script.but(iterator=CASES["PrefetchIterator"].iterator)
+    trainer = script.run(tmp_path, load={"source": tmp_path / "snapshot_iter_6"})
+    assert trainer.updater.epoch_detail == pytest.approx(12 * 6 / 22)
