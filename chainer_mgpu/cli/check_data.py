@@ -83,12 +83,6 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
             splits[name] = [
                 i for i in found.splits.select(name, tree.name, problems) if i in found.labels
             ]
-    unused = set(found.labels).difference(*splits.values(), *found.splits.found.values())
-    if unused and "train" in splits:
-        problems.note(
-            f"{tree.name}: {len(unused):,} image(s), such as {found.names[min(unused)]}, are in no "
-            "split. Add them to one to use them."
-        )
     counts = {name: found.count_classes(examples) for name, examples in splits.items()}
     for name, number in zip(found.label_names, counts.get("train", ()), strict=False):
         if not number:

@@ -28,13 +28,22 @@ def find_lists(tree: Tree) -> dict[str, frozenset[str]]:
     lists = {}
     for paths in folders.values():
         # VOC has cat_train.txt beside train.txt, and VoTT has only the first kind.
-        has_plain = any(usual_split(stem(path)) for path in paths)
+        names = {stem(path).lower() for path in paths}
+        per_class = {name for name in names if _is_per_class(name, names)}
+        has_plain = any(map(usual_split, names - per_class))
         for path in paths:
-            if usual_split(stem(path)) or not usual_split(stem(path), anywhere=True):
+            if stem(path).lower() not in per_class:
                 lists[path] = split_tags(stem(path))
             elif not has_plain:
-                lists[path] = split_tags(stem(path).rpartition("_")[2], anywhere=True)
+                lists[path] = split_tags(stem(path).rpartition("_")[2])
     return lists
+
+
+def _is_per_class(name: str, siblings: set[str]) -> bool:
+    label, _, split = name.rpartition("_")
+    if label == "train" and usual_split(split):  # one of VOC's twenty classes
+        return split != "val" or "train_train" in siblings
+    return bool(label and usual_split(split) and not usual_split(name))
 
 
 def read_list(tree: Tree, path: str, problems: Problems) -> Iterator[str]:

@@ -92,6 +92,11 @@ class Splits:
                     f"{root}: {len(train & val):,} images are in both train and val, so "
                     "validation scores will be too high. Keep each image in one split."
                 )
+            if unused := set(range(len(self._keys))).difference(train, val, *self.found.values()):
+                problems.note(
+                    f"{root}: {len(unused):,} image(s), such as {quote(self._keys[min(unused)])}, "
+                    "are in no split. Add them to one to use them."
+                )
             chosen = train if name == "train" else val
         elif name == "trainval" and name not in self.found:
             chosen = set().union(*self._train_and_val) - self.found.get("test", set())

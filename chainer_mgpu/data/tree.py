@@ -15,6 +15,7 @@ from chainer_mgpu.data.text import clean, read_text
 from chainer_mgpu.data.walking import walk
 from chainer_mgpu.errors import InputError
 
+_FEW = 8
 _LABEL_FOLDER = re.compile(r"/(?:labels|annotations)(?=/|$)(?!.*/(?:labels|annotations)(?:/|$))")
 
 
@@ -42,6 +43,7 @@ class Tree:
         self._folders: list[str] = []
         self._by_path: dict[str, list[str]] = collections.defaultdict(list)
         self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
+        self._by_folder: dict[str, dict[str, list[str]]] = {}  # for the commonest stems
         self._folder_names: set[str] = set()  # of the folders under the root that hold images
         self._split_folders: frozenset[str] = frozenset()
         self._labelled_folders: dict[str, set[str]] = collections.defaultdict(set)  # by extension
@@ -53,6 +55,7 @@ class Tree:
         if os.path.normcase(folder + "/").startswith(known):
             return
         self._folders.append(folder)
+        self._by_folder.clear()
         for path in walk(folder):
             if known and os.path.normcase(path).startswith(known):
                 continue
@@ -115,7 +118,9 @@ class Tree:
         if not found:
             # A namesake in a folder that has labels of its own is another picture.
             taken = self._labelled_folders[extension(source)]
-            found = self._elsewhere(reference, source)
+            folder = posixpath.dirname(self.relative(source)).rpartition("/")[2]
+            is_bare = not re.search(r"[/\\]", reference)
+            found = self._elsewhere(f"{folder}/{reference}" if is_bare else reference, source)
             found = [image for image in found if _key(posixpath.dirname(image)) not in taken]
         return self._choose(found, reference, source, hint)
 
@@ -141,7 +146,7 @@ class Tree:
         if not split and not self.has_stem(source):
             split = self._split_folders & {usual_split(stem(source), anywhere=True)}
         ranked = collections.defaultdict(list)
-        for image in self._by_stem.get(name, ()):
+        for image in self._namesakes(name, [*wanted, *near]):
             tags = self.tags(image)
             parts = _key(self.relative(image)).split("/")[:-1]
             # The same name in another split or another class's folder is another picture.
@@ -158,6 +163,21 @@ class Tree:
             )
             ranked[rank].append(image)
         return ranked[max(ranked)] if ranked else []
+
+    def _namesakes(self, name: str, folders: list[str]) -> list[str]:
+        """Frames of many videos share their names; a rare folder name then narrows the search."""
+        images = self._by_stem.get(name, [])
+        if len(images) <= _FEW:
+            return images
+        if name not in self._by_folder:
+            self._by_folder[name] = collections.defaultdict(list)
+            for image in images:
+                for folder in _key(self.relative(image)).split("/")[:-1]:
+                    self._by_folder[name][folder].append(image)
+        groups = (self._by_folder[name].get(folder, []) for folder in folders)
+        return (
+            sorted({image for group in groups if len(group) <= _FEW for image in group}) or images
+        )
 
     def _choose(self, images: list[str], reference: str, source: str, hint: str) -> str | None:
         if len(images) <= 1:

@@ -23,7 +23,8 @@ def voc_devkit(root):
     files.write_image(root / "SegmentationClass/a.png")
     write(root / "ImageSets/Main/train.txt", "\r\n".join(SCENES))
     write(root / "ImageSets/Main/val.txt", "u\nv\n")
-    write(root / "ImageSets/Main/cat_train.txt", "u -1\n")
+    for name in ("cat_train", "train_train", "train_val", "train_test"):  # the class "train"
+        write(root / f"ImageSets/Main/{name}.txt", "u -1\n")
     write(root / "ImageSets/Segmentation/train.txt", "v\n")
     return OTHER_VAL
 
@@ -208,8 +209,21 @@ def test_splits_are_derived_from_those_that_exist(tmp_path):
         DetectionDataset(tmp_path, "vall")
     write(tmp_path / "ImageSets/Main/val.txt", "a")
     write(tmp_path / "ImageSets/Main/train.txt", "a")
-    with pytest.warns(MgpuWarning, match="in both train and val"):
+    write(tmp_path / "ImageSets/Main/trainval.txt", "a")
+    with pytest.warns(MgpuWarning) as told:
         DetectionDataset(tmp_path, "val")
+    assert "in both train and val" in str(told[0].message)
+    assert 'such as "写真", are in no split' in str(told[1].message)
+
+
+def test_frames_of_many_videos_keep_their_own_labels(tmp_path):
+    boxes = [("cat", 0, 0, 9, n + 1) for n in range(12)]
+    for n, box in enumerate(boxes):
+        write_voc(tmp_path / f"frames/video{n:02}", tmp_path / f"xml/video{n:02}", {"0": [box]})
+    (tmp_path / "frames/video00/0.jpg").rename(tmp_path / "frames/video00/other.jpg")
+    with pytest.warns(MgpuWarning, match="xml/video00/0.xml: its image is missing"):
+        dataset = DetectionDataset(tmp_path)
+    assert [bbox[0, 3] for _, bbox, _ in dataset] == list(range(2, 13))
 
 
 def test_a_file_may_stand_for_the_folder(tmp_path):
