@@ -22,6 +22,16 @@ MODEL = "model.npz"
 BEST_MODEL = "best_model.npz"
 GENERATED_DATA = "generated-data"
 _RETRY_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0)
+_IS_VALID: dict[str, Callable[[Any], bool]] = {  # people edit these, to rename or to move things
+    "data": lambda value: isinstance(value, str | None),
+    "model": lambda value: isinstance(value, str),
+    "size": lambda value: isinstance(value, int) and value > 0,
+    "label_names": lambda value: (
+        isinstance(value, list)
+        and all(isinstance(name, str) for name in value)
+        and len(value) == len(set(value))
+    ),
+}
 
 
 @contextlib.contextmanager
@@ -116,11 +126,12 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
         raise InputError(
             f"{path} is not JSON ({error}). Run the training command again to rewrite it."
         ) from None
-    missing = [key for key in needs if not isinstance(settings, dict) or key not in settings]
-    if missing:
-        raise InputError(
-            f"{path} lacks {', '.join(missing)}. Name the --out folder of this example's train.py."
-        )
+    settings = settings if isinstance(settings, dict) else {}
+    for key in needs:
+        if key not in settings or not _IS_VALID.get(key, lambda _: True)(settings[key]):
+            raise InputError(
+                f'{path} has no usable "{key}". Name the --out folder of this example\'s train.py.'
+            )
     return settings
 
 

@@ -41,7 +41,8 @@ class Run:
     def __init__(self, args: argparse.Namespace, data_name: str = "shapes") -> None:
         self.args = args
         self.comm = ranks.join_ranks(args)
-        self._rank, self._n_ranks = (self.comm.rank, self.comm.size) if args.mpi else (0, 1)
+        self._rank: int = self.comm.rank if args.mpi else 0
+        self._n_ranks: int = self.comm.size if args.mpi else 1
         self.is_main = self._rank == 0
         self.batchsize = ranks.share_of_batch(args.batchsize, self.comm)
 

@@ -91,7 +91,7 @@ def load_imagenet(net: ResNet, path: str | os.PathLike[str] | None = None) -> li
     source = read_safetensors(path)
     targets = dict(_arrays_by_torch_name(net))
     fresh = []
-    if "fc.bias" in targets and np.shape(source.get("fc.bias")) != targets["fc.bias"].shape:
+    if "fc.bias" in targets and np.shape(source.get("fc.bias", [])) != targets["fc.bias"].shape:
         del targets["fc.weight"], targets["fc.bias"]
         fresh.append("fc")
 

@@ -33,7 +33,7 @@ def main():
 
     root = args.data or experiment.find_data(args.result)
     is_same_data = Path(root).resolve() == Path(experiment.find_data(args.result)).resolve()
-    split = args.split or (settings["val_split"] if is_same_data else "all")
+    split = args.split or (settings.get("val_split", "val") if is_same_data else "all")
     dataset = mgpu.datasets.ClassificationDataset(root, None if split == "all" else split)
     resized = classification.ResizedDataset(dataset, settings["size"], label_names=label_names)
     out = make_folder(args.out or folder_of(args.result) / f"eval-{Path(split).stem}")

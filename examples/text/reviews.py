@@ -4,11 +4,12 @@ import collections
 import json
 import random
 import unicodedata
+import warnings
 
 import numpy as np
 from chainer_mgpu.datasets import JsonLinesDataset
 
-from chainer_mgpu import InputError
+from chainer_mgpu import InputError, MgpuWarning
 
 MOST_CHARACTERS = 4000  # the rarer ones share the code 0
 MOST_LABELS = 1000
@@ -36,7 +37,8 @@ class Reviews:
             )
         if isinstance(label, float) and label.is_integer():  # pandas writes 1 as 1.0
             label = int(label)
-        return unicodedata.normalize("NFC", text)[: self.max_length], str(label).strip()
+        text, name = (unicodedata.normalize("NFKC", str(value)) for value in (text, label))
+        return text[: self.max_length], name.strip()
 
     def survey(self):
         """The common characters and the label names, from one pass that keeps no record."""
@@ -73,6 +75,12 @@ def load(path, val_path, *options):
             f"{path} gives {len(train)} training records with {len(names)} different labels, and "
             f"{len(val)} to validate. This example needs both kinds and 2 to {MOST_LABELS} labels."
         )
+    spellings = {}
+    for name in label_names:
+        other = spellings.setdefault(name.casefold().rstrip("."), name)
+        if other != name:
+            message = f'{path} has both "{other}" and "{name}", which count as two labels.'
+            warnings.warn(message, MgpuWarning, stacklevel=1)
     train.encode_with(alphabet, label_names)
     val.encode_with(alphabet, label_names)
     return train, val, alphabet, label_names

@@ -42,3 +42,11 @@ def test_a_bad_record_is_refused_by_number_before_training(tmp_path, capsys, rec
     assert train(tmp_path / "out", "--data", data) == 2
     assert "a.jsonl, record 2" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_labels_that_look_alike_are_merged_or_pointed_out(tmp_path, capsys):
+    labels = ["pos", "ｐｏｓ ", "Pos.", 0, 0.0, "0"]
+    data = write_records(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
+    assert train(tmp_path / "out", "--data", data, "--iteration", 1, "--batchsize", 2) == 0
+    assert read_json(tmp_path / "out/settings.json")["label_names"] == ["0", "Pos.", "pos"]
+    assert 'both "Pos." and "pos"' in capsys.readouterr().err
