@@ -16,7 +16,10 @@ _FORWARDING_SECONDS = 0.3  # mpiexec drops output that it has not yet forwarded
 
 
 def world() -> Any:
-    """Return mpi4py's ``COMM_WORLD``, or say what to install."""
+    """Return mpi4py's ``COMM_WORLD``, or say what to install.
+
+    From then on, an uncaught error on any rank ends the job.
+    """
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
@@ -30,6 +33,7 @@ def world() -> Any:
             f"MPI is not available ({cause}). Install mpi4py (`python run.py --setup mpi`, or "
             f"`pip install mpi4py`) and {library}. Then start the script with mpiexec."
         ) from None
+    abort_on_uncaught_error(MPI.COMM_WORLD)
     return MPI.COMM_WORLD
 
 
@@ -70,4 +74,5 @@ def abort(comm: Any, error: BaseException) -> NoReturn:
 
 
 def abort_on_uncaught_error(comm: Any) -> None:
-    sys.excepthook = lambda kind, error, frames: abort(comm, error)
+    if comm.Get_size() > 1:
+        sys.excepthook = lambda kind, error, frames: abort(comm, error)

@@ -45,7 +45,9 @@ class Briefing:
             flags=self._if_changed("flags", members.flags()),
             observers=self._if_changed("observers", observers),
             foreign_observers=None if reporter is None else {} if packer.by_value else foreign,
-            guard=closures.MainModelGuard(members) if is_new_loss and not packer.by_value else None,
+            guard=closures.main_model_guard(members)
+            if is_new_loss and not packer.by_value
+            else None,
             checks_graph=is_new_loss and packer.by_value,
         )
 

@@ -19,8 +19,9 @@ from chainer.backend import Device
 from chainer.backends import cuda
 
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel import guards
 from chainer_mgpu.parallel.inventory import Members
-from chainer_mgpu.parallel.survey import FOREIGN
+from chainer_mgpu.parallel.survey import FOREIGN, Watched
 
 _BUILT_IN_ATTRIBUTES = {*vars(chainer.Parameter()), "_has_chainerx_array"} - {"initializer"}
 
@@ -38,7 +39,7 @@ class Packer:
         self.members = members
         self.device = device
         self.by_value = by_value
-        self._functions: dict[str, tuple[Any, Parcel]] = {}
+        self._callables: dict[str, tuple[Watched, Parcel]] = {}
         self.numbers = {id(link): ("link", i) for i, link in enumerate(members.links)}
         self.numbers.update((id(v), ("variable", i)) for i, v in enumerate(members.variables))
 
@@ -56,13 +57,23 @@ class Packer:
 
     def pack_callable(self, func: Any, what: str) -> Parcel:
         """A copy if ``func`` points into the model or at a device, else as :meth:`share`."""
-        last, parcel = self._functions.get(what, (None, None))
-        if parcel is None or func is not last or not isinstance(func, types.FunctionType):
-            parcel = self.pack(func, what)
-            if not (parcel.is_bound or self.by_value):
-                parcel = self.share(func, what)
-            self._functions[what] = func, parcel
+        if what in self._callables:
+            last, parcel = self._callables[what]
+            if last.value is func and (self._is_shared(parcel) or self._is_unchanged(last)):
+                return parcel
+        parcel = self.pack(func, what)
+        if self._is_shared(parcel):
+            parcel = self.share(func, what)
+        self._callables[what] = Watched(func, watch_arrays=True), parcel
         return parcel
+
+    def _is_shared(self, parcel: Parcel) -> bool:
+        return not (parcel.is_bound or self.by_value)
+
+    def _is_unchanged(self, watched: Watched) -> bool:
+        # Nothing watches the weights of a link outside the model, such as a teacher.
+        is_own = all(id(member) in self.numbers for member in watched.members)
+        return is_own and watched.contents.is_unchanged()
 
     def _pack(self, obj: Any, what: str, shells: Mapping[int, chainer.Link] | None) -> Parcel:
         file = io.BytesIO()
@@ -164,7 +175,10 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce_variable(self, variable: chainer.Variable) -> tuple[Any, ...]:
         is_member = id(variable) in self._packer.numbers
         if not is_member and variable.creator_node is not None:
-            return _same, (None,)  # a result of the last forward
+            leaves = guards.leaves(variable)
+            is_from_weights = any(id(leaf) in self._packer.numbers for leaf in leaves)
+            value = chainer.Variable(variable.raw_array, layout=variable.layout)
+            return guards.severed if is_from_weights else _same, (value,)
         state = {k: v for k, v in vars(variable).items() if k not in _BUILT_IN_ATTRIBUTES}
         if variable.raw_array is not None:
             state.pop("initializer", None)  # it may hold a copy of the weights

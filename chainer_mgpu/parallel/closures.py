@@ -9,6 +9,7 @@ from typing import Any
 import chainer
 
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel import guards
 from chainer_mgpu.parallel.cloning import closure_values
 from chainer_mgpu.parallel.inventory import Members
 
@@ -24,36 +25,20 @@ def refuse_named_model(loss_func: Any, model: chainer.Link, role: str = "loss_fu
             raise InputError(f"{role} {loss_func.__name__} is closed over the model, {_fix(role)}")
 
 
-class MainModelGuard(chainer.FunctionHook):
+def main_model_guard(main: Members) -> guards.Forbid:
     """Catches the rest in threads, before a kernel is given another device's memory."""
-
-    name = "chainer_mgpu.MainModelGuard"
-
-    def __init__(self, main: Members) -> None:
-        self._weights = {id(variable.raw_array) for variable in main.variables} - {id(None)}
-
-    def forward_preprocess(self, function: Any, in_data: tuple[Any, ...]) -> None:
-        if not self._weights.isdisjoint(map(id, in_data)):
-            raise InputError(
-                f"the loss reaches the main model by a closure or a global, {_fix('loss_func')}"
-            )
+    return guards.Forbid("main model", (v.raw_array for v in main.variables), _indirect())
 
 
 def refuse_foreign_graph(loss: chainer.Variable, members: Members) -> None:
     """Catch the rest in processes, where a module's global model is a stranger."""
-    own = {id(variable) for variable in members.variables}
-    leaves, seen, pending = [], set(), [loss.node]
-    while pending:
-        node = pending.pop()
-        if node.creator_node is None:
-            leaves.append(node.get_variable_or_none())
-        elif id(node.creator_node) not in seen:
-            seen.add(id(node.creator_node))
-            pending.extend(node.creator_node.inputs)
+    own, leaves = set(map(id, members.variables)), guards.leaves(loss)
     if own.isdisjoint(map(id, leaves)) and any(isinstance(v, chainer.Parameter) for v in leaves):
-        raise InputError(
-            f"the loss reaches the main model by a closure or a global, {_fix('loss_func')}"
-        )
+        raise InputError(_indirect())
+
+
+def _indirect() -> str:
+    return f"the loss reaches the main model by a closure or a global, {_fix('loss_func')}"
 
 
 def _fix(role: str) -> str:

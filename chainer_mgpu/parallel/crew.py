@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import chainer
 from chainer.backend import Device
@@ -55,19 +56,24 @@ class Crew:
 
         An exception ends the team.
         """
+        carried: list[tuple[chainer.Link, dict[str, Any]]] = []
         try:
             edits = self._edits_for_current_team()
             team = self._team or self._new_team()
             with self._blas.divided(), team.working():
                 if edits is None:
                     self._start(team)
+                if team.first.lazy and recurrent.is_used(team.first.members):
+                    # A late lazy parameter ends this team, and the step is taken again.
+                    self._recurrent_states = team.recurrent_states()
+                    carried = recurrent.attributes(team.first.members)
                 yield team, edits or [], edits is None
         except BaseException:
             if self._team is not None:
                 self.close()
                 # Link hooks swap a parameter for the time of a call, and never saw it end.
-                for link, parameters in self._parameters:
-                    vars(link).update(parameters)
+                for link, attributes in self._parameters + carried:
+                    vars(link).update(attributes)
             raise
 
     def recurrent_states(self) -> list[recurrent.State]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import chainer
 
+from chainer_mgpu.parallel import recurrent
 from chainer_mgpu.parallel.failures import NeedsInitialising
 from chainer_mgpu.parallel.inventory import ARRAY_TYPES, Members
 from chainer_mgpu.parallel.randomness import Generators
@@ -45,10 +46,11 @@ def held_back(lazy: list[chainer.Parameter], links: list[chainer.Link]) -> Itera
             raise
 
 
-def dry_run(members: Members, forward: Callable[[], object]) -> None:
+def dry_run(members: Members, forward: Callable[[], object], keeps_graph: bool) -> None:
     """Call ``forward`` for what it initialises, and undo the rest of what it does."""
     attributes = [dict(vars(link)) for link in members.links]
     sizes = [_state_size(link) for link in members.links]
+    recurrent.clear(members)  # it has one shard's rows
     keeper = _Keeper()
     for link in members.links:
         keeper.keep(link)
@@ -59,7 +61,7 @@ def dry_run(members: Members, forward: Callable[[], object]) -> None:
             added(chainer.get_function_hooks(), {keeper.name: _FunctionWatcher(keeper)}),
             added(chainer._get_link_hooks(), {keeper.name: keeper}),
             observers,
-            chainer.no_backprop_mode(),
+            chainer.using_config("enable_backprop", keeps_graph),
         ):
             forward()
     finally:
@@ -68,8 +70,12 @@ def dry_run(members: Members, forward: Callable[[], object]) -> None:
             has_initialised = _state_size(link) != size
             for name, value in list(vars(link).items()):
                 is_set_up = has_initialised and type(value) is not chainer.Variable
-                if name in before and name not in link._persistent and not is_set_up:
+                if name in link._persistent or is_set_up:
+                    continue
+                if name in before:
                     vars(link)[name] = before[name]
+                elif not has_initialised:
+                    del vars(link)[name]
 
 
 class _Keeper(chainer.LinkHook):

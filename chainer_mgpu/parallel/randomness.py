@@ -29,12 +29,14 @@ class Generators:
     """One replica's generators. Inside ``with``, the calling thread draws from them."""
 
     def __init__(self) -> None:
+        self.seeds_cudnn = False
         self._seed = 0
         self._seeded: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}
         self._outer: Generators | None = None
 
-    def seeded(self, seed: int) -> Generators:
+    def seeded(self, seed: int, seeds_cudnn: bool = False) -> Generators:
+        self.seeds_cudnn = seeds_cudnn
         self._seed = seed
         self._seeded = {}
         return self
@@ -83,9 +85,10 @@ _NEW_GENERATOR: dict[str, Callable[[int], Any]] = {
 def _dispatcher(stock: Any, library: str, method: str | None = None) -> Callable[..., Any]:
     @functools.wraps(stock)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if _thread.generators is None:
+        generators = _thread.generators
+        if generators is None or (library == "cudnn" and not generators.seeds_cudnn):
             return stock(*args, **kwargs)
-        generator = _thread.generators.get(library)
+        generator = generators.get(library)
         return generator if method is None else getattr(generator, method)(*args, **kwargs)
 
     # Chainer's samplers find NumPy's global generator as numpy.random.random.__self__.

@@ -24,7 +24,7 @@ class Ranks:
         self.comm = comm
         self.rank = 0 if comm is None else comm.Get_rank()
         self.size = 1 if comm is None else comm.Get_size()
-        if self.size > 1:
+        if comm is not None:
             mpi.abort_on_uncaught_error(comm)
 
     def gather(self, topic: str, value: Any) -> list[Any]:

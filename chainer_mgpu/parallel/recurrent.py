@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 import chainer
 import numpy as np
@@ -22,13 +23,33 @@ def capture(members: Members) -> State:
 
 def restore(members: Members, state: State, device: Device) -> None:
     """A copy of the model starts with the first replica's state, which is another shard's."""
-    for i, name, _ in _variables(members):
-        vars(members.links[i])[name] = None
+    clear(members)
     for key, array in state.items():
         number, name = key.split(".")
         i = int(number)
         if i < len(members.links) and is_recurrent_state(members.links[i], name):
             vars(members.links[i])[name] = chainer.Variable(device.send(array))
+
+
+def clear(members: Members) -> None:
+    for i, name, _ in _variables(members):
+        vars(members.links[i])[name] = None
+
+
+def arrays(members: Members) -> list[Any]:
+    return [value.array for _, _, value in _variables(members)]
+
+
+def attributes(members: Members) -> list[tuple[chainer.Link, dict[str, Any]]]:
+    """What to assign to each link to take it back to now."""
+    return [
+        (
+            link,
+            {name: value for name, value in vars(link).items() if is_recurrent_state(link, name)},
+        )
+        for link in members.links
+        if hasattr(link, "reset_state")
+    ]
 
 
 def is_used(members: Members) -> bool:

@@ -11,6 +11,7 @@ import chainer
 import numpy as np
 from chainer.backend import Device
 from chainer.dataset import convert
+from chainer.links.rnn.n_step_rnn import NStepRNNBase
 
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.errors import InputError, RunError
@@ -18,6 +19,7 @@ from chainer_mgpu.parallel import closures, lazy, transfer
 from chainer_mgpu.parallel.buckets import Layout, specs_of
 from chainer_mgpu.parallel.devices import is_gpu
 from chainer_mgpu.parallel.inventory import Members
+from chainer_mgpu.parallel.micro_batches import MicroBatches
 from chainer_mgpu.parallel.overlap import Overlap
 from chainer_mgpu.parallel.randomness import Generators
 from chainer_mgpu.parallel.reports import PendingReport, Report
@@ -45,6 +47,11 @@ class Job:
     input_device: Device | None = None  # None: the replica's own
 
     def run(self, examples: list[Any], device: Device) -> Any:
+        # A static graph records buffers of its own, which no replica could take over.
+        with chainer.using_config("use_static_graph", False):
+            return self._call(examples, device)
+
+    def _call(self, examples: list[Any], device: Device) -> Any:
         if self.kind == "map":
             return self.func(self.target, examples)
         inputs = convert._call_converter(self.converter, examples, self.input_device or device)
@@ -70,10 +77,12 @@ class Replica:
         self.layout = layout
         self.reporter: chainer.Reporter | None = None
         self.unmerged: dict[str, Any] = {}  # reported values that are no scalars
+        self.creators: dict[str, Any] = {}  # of reported variables, for DumpGraph
         self.checks_graph = False
         self._generators = Generators()
-        self._lazy = lazy.uninitialised(members)
-        self._lazy_links = lazy.owners(members, self._lazy) if self._lazy else []
+        self.lazy = lazy.uninitialised(members)
+        self._lazy_links = lazy.owners(members, self.lazy) if self.lazy else []
+        self._rnns = [link for link in members.links if isinstance(link, NStepRNNBase)]
         self._overlap: Overlap | None = None
         self._overlapped = False
         self._pending: list[PendingReport] = []
@@ -86,16 +95,25 @@ class Replica:
         self._pending, self._sums, self._overlapped = [], None, False
         self._outcome = Outcome(has_gradient=np.zeros(len(self.members.variables), bool))
         self._stopwatch = Stopwatch(job.timed and is_gpu(self.device))
-        self.unmerged = {}
-        generators = self._generators.seeded(derive_seed(job.seed, self.index))
-        with generators, lazy.held_back(self._lazy, self._lazy_links):
-            for piece in pieces:
-                if job.kind == "backward":
-                    self._train(job, piece, exchange, accumulate=len(pieces) > 1)
-                else:
+        self.unmerged, self.creators = {}, {}
+        # Seeding cuDNN is slow, and its RNNs ask for a state even when they drop nothing.
+        drops = not self._rnns or any(rnn.dropout for rnn in self._rnns)
+        seed = derive_seed(job.seed, self.index)
+        generators = self._generators.seeded(seed, seeds_cudnn=drops and chainer.config.train)
+        with generators, lazy.held_back(self.lazy, self._lazy_links):
+            if job.kind != "backward":
+                for piece in pieces:
                     self._infer(job, piece)
-        if job.kind == "backward" and not pieces:
-            self.members.clear_gradients()
+            elif len(pieces) == 1:
+                self._train(job, pieces[0], exchange, accumulate=False)
+            elif pieces:
+                n_examples = sum(len(piece.examples) for piece in pieces)
+                micro_batches = MicroBatches(self.members, self.layout, self.device, n_examples)
+                for piece in pieces:
+                    with micro_batches.running(len(piece.examples)):
+                        self._train(job, piece, exchange, accumulate=True)
+            else:
+                self.members.clear_gradients()
 
     def outcome(self) -> Outcome:
         self._outcome.reports = [pending.wait() for pending in self._pending]
@@ -209,6 +227,10 @@ class Replica:
     def _keep_report(self, piece: Piece, loss: Any, observation: dict[str, Any]) -> None:
         self._pending.append(PendingReport(piece.weight, len(piece.examples), loss, observation))
         self.unmerged = self._pending[-1].others | self.unmerged
+        if chainer.config.keep_graph_on_report:
+            self.creators = {
+                key: getattr(v, "creator_node", None) for key, v in observation.items()
+            }
 
     def _reporting(self, observation: dict[str, Any]) -> Any:
         return self.reporter.scope(observation) if self.reporter else contextlib.nullcontext()

@@ -64,12 +64,12 @@ class Replicas:
         overlap: bool = False,
         comm: Any = None,
     ) -> None:
+        self._ranks = ranks = Ranks(comm)  # first, so that any refusal ends the whole job
         self.model = model
         self.devices: list[Device] = parse_devices(devices)
         self._shares = sharding.check_shares(shares, len(self.devices))
         micro_batch = _checked_options(model, workers, micro_batch, sync_batchnorm)
         _prepare(self.devices)
-        self._ranks = ranks = Ranks(comm)
         is_split = len(self.devices) * ranks.size > 1
         self._sync_batchnorm = sync_batchnorm and is_split
         self._overlap = overlap and is_split
@@ -288,7 +288,7 @@ def _prepare(devices: list[Device]) -> None:
         if n > 1:
             warnings.warn(
                 f"{n} replicas share {describe(device)}. That is a good test, but no faster than "
-                "one. For speed, name each card once.",
+                "one, and in threads only the first uses cuDNN. For speed, name each card once.",
                 MgpuWarning,
                 stacklevel=3,
             )

@@ -49,7 +49,8 @@ def shard_sizes(n_examples: int, shares: Sequence[float]) -> list[int]:
 
 
 def as_examples(batch: Any) -> list[Any]:
-    if isinstance(batch, Mapping | str) or not hasattr(batch, "__len__"):
+    is_stacked = isinstance(batch, tuple) and any(hasattr(part, "ndim") for part in batch)
+    if is_stacked or isinstance(batch, Mapping | str) or not hasattr(batch, "__len__"):
         raise InputError(
             f"The batch is a {type(batch).__name__}, which cannot be split between devices. "
             "Pass a list of examples, as Chainer's iterators return, and leave stacking them "

@@ -57,6 +57,7 @@ class Stepper:
     ) -> None:
         self.is_auto = micro_batch == "auto"
         self.micro_batch = micro_batch if isinstance(micro_batch, int) else None
+        self._evaluation_micro_batch: int | None = None  # apart, so that it never changes a step
         self._crew = crew
         self._devices = devices
         self._ranks = ranks
@@ -90,7 +91,8 @@ class Stepper:
             except MgpuError as error:
                 if not self._can_retry:
                     raise
-                if isinstance(error, OutOfMemory) and self._halve(shards, error):
+                if isinstance(error, OutOfMemory) and self.is_auto:
+                    self.micro_batch = self._halved(shards, error, "training")
                     shards = self._cut(batch)
                 elif not self._crew.mode.falls_back(error):
                     raise
@@ -100,8 +102,9 @@ class Stepper:
     def infer(
         self, job: Job, shards: list[list[Any]], weight: ShardWeight | None, same_weights: bool
     ) -> list[Outcome]:
-        pieces = [sharding.cut(shard, self.micro_batch, weight) for shard in shards]
         for _ in range(_MAX_INITIALISATIONS):
+            size = self._evaluation_micro_batch or self.micro_batch
+            pieces = [sharding.cut(shard, size, weight) for shard in shards]
             try:
                 with self._crew.round() as (team, edits, is_new):
                     outcomes = team.compute(job, pieces, edits, is_new or not same_weights)
@@ -111,8 +114,11 @@ class Stepper:
             except NeedsInitialising:
                 self._dry_run(job, [example for shard in shards for example in shard])
             except MgpuError as error:
-                if not self._crew.mode.falls_back(error):
+                if isinstance(error, OutOfMemory) and self.is_auto:
+                    self._evaluation_micro_batch = self._halved(pieces, error, "evaluation")
+                elif not self._crew.mode.falls_back(error):
                     raise
+            gc.collect()
         raise InputError(_KEEPS_GROWING)
 
     def _cut(self, batch: Batch) -> list[list[Piece]]:
@@ -153,7 +159,11 @@ class Stepper:
         if not math.isfinite(result.loss):
             self._restore_persistents()
             raise self._not_finite(ranks)
-        chainer.report(team.first.unmerged | reports.merge(all_reports, batch.counts))
+        merged = reports.merge(all_reports, batch.counts)
+        for key, creator in team.first.creators.items():
+            if isinstance(merged.get(key), chainer.Variable):
+                merged[key].creator_node = creator
+        chainer.report(team.first.unmerged | merged)
         return result
 
     def _initialise(self, job: Job, batch: Batch) -> None:
@@ -166,32 +176,33 @@ class Stepper:
         # The whole batch at once reaches the layers in the order in which one device would.
         device, size = self._devices[0], self.micro_batch or len(examples)
         members = self._crew.inventory().members
+        keeps_graph = False  # saves memory, but a gradient penalty needs one
         while examples and lazy.is_lazy(members):
             try:
                 with chainer.using_device(device):
-                    lazy.dry_run(members, functools.partial(job.run, examples[:size], device))
+                    forward = functools.partial(job.run, examples[:size], device)
+                    lazy.dry_run(members, forward, keeps_graph)
                 examples = examples[size:]
             except Exception as error:
-                if not isinstance(error, MemoryError) or size == 1:
+                if isinstance(error, MemoryError) and size > 1:
+                    size //= 2
+                elif not keeps_graph:
+                    keeps_graph = True
+                else:
                     raise Failure.of(error, 0, device).exception() from None
-                size //= 2
 
-    def _halve(self, shards: list[list[Piece]], error: OutOfMemory) -> bool:
+    def _halved(self, shards: list[list[Piece]], error: OutOfMemory, purpose: str) -> int:
         largest = max((len(piece.examples) for shard in shards for piece in shard), default=0)
-        if not self.is_auto:
-            return False
+        event = str(error).partition("memory:")[0] + "memory"
         if largest <= 1:
             raise OutOfMemory(
-                f"{error.args[0].partition(':')[0]} with one example at a time. Use a smaller "
-                "model or input, mixed precision, or a card with more memory."
+                f"{event} with one example at a time. Use a smaller model or input, mixed "
+                "precision, or a card with more memory."
             ) from None
-        self.micro_batch = math.ceil(largest / 2)
-        print(
-            f"{error.args[0].partition(':')[0]} with {largest} examples at a time. Going on with "
-            f"micro_batch={self.micro_batch}, which takes the same step.",
-            file=sys.stderr,
-        )
-        return True
+        size = math.ceil(largest / 2)
+        note = f"{event} with {largest} examples at a time. Going on with micro_batch={size}"
+        print(f"{note} in {purpose}.", file=sys.stderr)
+        return size
 
     def _save_persistents(self, team: Team) -> None:
         arrays = team.first.members.arrays() if team.layout.persistents else []

@@ -57,7 +57,9 @@ class _Contents:
         )
 
 
-class _Attribute:
+class Watched:
+    """One value, with all that can be edited inside it."""
+
     __slots__ = ("contents", "members", "value")
 
     def __init__(self, value: Any, watch_arrays: bool) -> None:
@@ -94,7 +96,7 @@ class Survey:
         self._live = vars(link)
         self._values = dict(self._live)
         self._attributes = {
-            name: _Attribute(value, watch_arrays and name not in link._persistent)
+            name: Watched(value, watch_arrays and name not in link._persistent)
             for name, value in self._values.items()
             if type(value) not in _ATOMS
         }

@@ -92,6 +92,7 @@ class Team:
                 self._hosts[index],
                 recurrent_states[index - 1] if len(recurrent_states) == len(self._peers) else {},
                 caps_memory and in_processes,
+                not in_processes and self._devices[index] in self._devices[:index],
             )
             peer.send(blueprint)
         self._receive_from_all()
@@ -131,6 +132,8 @@ class Team:
             if loads_state:
                 self._send_state()
         first.compute(job, shards[0], self._exchange)
+        if not shards[0]:  # nothing else waits for the last step's upload from these buckets
+            transfer.drain(first.device)
         if job.sync_batchnorm and not shards[0]:
             while self._meet(None)[0] != END_OF_STEP:
                 pass

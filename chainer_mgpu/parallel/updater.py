@@ -236,6 +236,11 @@ def _only(given: Any, what: str) -> Any:
 
 
 def _copies(models: Mapping[str, Any], target: Any, workers: str) -> dict[str, chainer.Link]:
+    if not isinstance(models, Mapping):
+        raise InputError(
+            f"The fourth argument is models, and {models!r} is no dict of them. Pass a device by "
+            f"keyword: device={models!r}."
+        )
     if models.get("main") is not target:
         raise InputError("models['main'] must be the link that optimizer.setup was given.")
     if workers != "thread":

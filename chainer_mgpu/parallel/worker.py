@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +41,7 @@ class Blueprint(NamedTuple):
     results: HostBuckets
     recurrent_state: recurrent.State
     caps_memory: bool
+    avoids_cudnn: bool  # CuPy has one handle for each card, and threads may not share it
 
 
 @dataclass
@@ -105,12 +105,8 @@ class _Copy:
         blueprint.state.pin(device)
         blueprint.results.pin(device)
         members: Members = unpack(blueprint.model, device)
-        self._flats = [device.xp.empty(*form) for form in blueprint.layout.state_forms()]
-        self._views = {
-            i: view
-            for bucket, flat in zip(blueprint.layout.state, self._flats, strict=True)
-            for i, view in zip(bucket.indices, bucket.views(flat), strict=True)
-        }
+        # Not views of the buckets: cuDNN needs filters aligned as the allocator leaves them.
+        self._arrays = [spec and device.xp.empty(*spec) for spec in blueprint.layout.specs]
         self._members = members
         self._bind_arrays()
         members.links[0].to_device(device)  # for links that move other arrays, as SSD its coder
@@ -139,6 +135,8 @@ class _Copy:
         guards = {order.guard.name: order.guard} if order.guard else {}
         replica.checks_graph = order.checks_graph
         with surroundings.entered(), added(chainer.get_function_hooks(), guards):
+            if self._blueprint.avoids_cudnn:
+                chainer.config.use_cudnn = "never"
             replica.compute(job, order.pieces, self._exchange)
         downloads = (
             replica.downloads(self._blueprint.results.flats) if job.kind == "backward" else {}
@@ -171,23 +169,22 @@ class _Copy:
             self._replica.reporter._observer_names = order.foreign_observers | self._observers
         if order.loads_state:
             self._bind_arrays()
-            for host, flat in zip(self._announced_state(), self._flats, strict=True):
-                transfer.upload(host, flat)
-
-    def _announced_state(self) -> Iterator[np.ndarray]:
-        for host in self._blueprint.state.flats:
-            self._channel.receive()
-            yield host
+            layout, hosts = self._blueprint.layout, self._blueprint.state.flats
+            for bucket, host in zip(layout.state, hosts, strict=True):
+                self._channel.receive()
+                transfer.scatter(
+                    bucket, transfer.on_device(host, device), bucket.pick(self._arrays)
+                )
 
     def _bind_arrays(self) -> None:
-        """Point the model at the buckets, again if forward has rebound anything."""
-        members, views = self._members, self._views
-        for i, variable in enumerate(members.variables):
-            if variable._data[0] is not views.get(i):
-                variable._set_array(views.get(i), layout_check=False)
+        """Give the model its arrays, again if forward has rebound any."""
+        members, arrays = self._members, self._arrays
+        for variable, array in zip(members.variables, arrays, strict=False):
+            if variable._data[0] is not array:
+                variable._set_array(array, layout_check=False)
         for i, places in enumerate(members.persistents, len(members.variables)):
             for link, name in places:
-                vars(members.links[link])[name] = views[i]
+                vars(members.links[link])[name] = arrays[i]
 
     def _unpack(self, role: str, parcel: Parcel) -> Any:
         """Keep a callable while it is the same: a converter may hold buffers."""

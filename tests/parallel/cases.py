@@ -228,6 +228,23 @@ def toggle_global_hook(model, optimizer, iteration):
         Halve().__exit__()
 
 
+class Penalised(Net):
+    def forward(self, x, t):
+        x = chainer.Variable(x)
+        (gradient,) = chainer.grad([F.sum(self.predict(x))], [x], enable_double_backprop=True)
+        return super().forward(x, t) + F.mean(gradient * gradient)
+
+
+class Counting(Net):
+    def predict(self, x):
+        self.n_calls = getattr(self, "n_calls", 0) + 1
+        return super().predict(x) / self.n_calls
+
+
+def assign_computed_mask(model, optimizer, iteration):
+    model.mask = F.sigmoid(model.xp.arange(N_FEATURES, dtype=np.float32) - iteration)
+
+
 def spectral(lazy):
     model = Net(lazy)
     model.l2.add_hook(link_hooks.SpectralNormalization())
@@ -383,6 +400,12 @@ CASES = {
     "micro-batches": Case(
         Branching, lambda: one_outlier(3), batch_size=11, ours={"micro_batch": 2}
     ),
+    "micro-batches and spectral normalisation": Case(
+        lambda: spectral(lazy=False), ours={"micro_batch": 1}
+    ),
+    "lazy with a gradient penalty": Case(lambda: Penalised(lazy=True)),
+    "lazy with a counter": Case(lambda: Counting(lazy=True)),
+    "assigned result": Case(Masked, between=assign_computed_mask),
     "overlap": Case(Shared, ours={"overlap": True}),
     "loss scale": Case(shared=lambda _: {"loss_scale": 128}),
     "stock extensions": Case(lambda: L.Classifier(Mlp()), extend=stock_extensions),

@@ -76,6 +76,11 @@ def equal():
     assert epochs == [(0, False), (0, False), (1, True)]
     assert_equals_one_device(with_batchnorm, mine if comm.rank else [], 4, 2, sync_batchnorm=True)
 
+    with_one_device = {"devices": devices.split(",")[0], "comm": comm}
+    with mgpu.Replicas(Net(), **with_one_device) as replicas:  # rank 0 waits for nothing of its own
+        losses = {replicas.backward(mine if comm.rank else []) for _ in range(3)}
+    assert len(losses) == 1
+
     # Only rank 1 reaches a lazy link, in its second step; the noise must be drawn alike.
     model = Branching(lazy=True)
     updater = make_updater(model, devices, (labelled(), one_outlier(15))[comm.rank], comm=comm)

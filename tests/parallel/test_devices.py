@@ -55,6 +55,7 @@ def test_no_fall_back_to_the_cpu():
         ({"micro_batch": 2, "sync_batchnorm": True}, "Leave out one"),
         ({"workers": "fork"}, "workers='fork'"),
         ({"reduction": "avg"}, "reduction='avg'"),
+        ({"models": -1}, "device=-1"),
         ({"comm": "naive"}, "mpi4py"),
         ({"models": {"main": Net()}}, "optimizer.setup"),
     ],

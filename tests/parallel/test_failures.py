@@ -264,6 +264,17 @@ def test_auto_keeps_its_choice_across_a_save_and_forgets_the_failed_pass(capsys)
         updater.finalize()
 
 
+def test_auto_halves_in_evaluation_too(capsys):
+    def count(model, shard):
+        if len(shard) > 2:
+            raise MemoryError
+        return len(shard)
+
+    with mgpu.Replicas(Net(), "cpu,cpu", micro_batch="auto") as replicas:
+        assert replicas.map(count, range(7)) == [2, 2, 2, 1]
+    assert "micro_batch=2 in evaluation" in capsys.readouterr().err
+
+
 @pytest.mark.gpu(2)
 def test_auto_caps_the_pool_below_the_card_so_that_windows_cannot_spill():
     import cupy

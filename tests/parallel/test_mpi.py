@@ -45,6 +45,13 @@ def test_different_models_are_refused(tmp_path):
 
 
 @needs_mpi
+def test_a_device_missing_on_one_rank_ends_the_job(tmp_path):
+    done = launch("mismatch", "cpu/99", tmp_path)
+    assert done.returncode != 0
+    assert "Rank 1 of 2" in done.stderr
+
+
+@needs_mpi
 def test_a_failing_rank_ends_the_job_and_says_where_and_why(tmp_path):
     done = launch("fail", "cpu/cpu", tmp_path)
     assert done.returncode != 0

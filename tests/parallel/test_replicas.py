@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 import threading
 
@@ -12,8 +13,20 @@ from chainer.dataset import concat_examples
 
 import chainer_mgpu as mgpu
 
-from .cases import Architecture
-from .harness import TWO, Net, assert_close, host, labelled, make_updater, state_of, with_batchnorm
+from .cases import Architecture, Masked
+from .harness import (
+    TWO,
+    Case,
+    Mlp,
+    Net,
+    assert_close,
+    host,
+    labelled,
+    make_updater,
+    state_of,
+    train,
+    with_batchnorm,
+)
 
 
 def examples_of(model, shard):
@@ -112,10 +125,12 @@ def test_dry_run_draws_only_the_weights():
 
 
 @pytest.mark.parametrize("devices", TWO)
-def test_running_statistics_come_from_all_shards(devices):
+@pytest.mark.parametrize("by_micro_batch", [False, True])
+def test_running_statistics_come_from_all_shards(devices, by_micro_batch):
+    devices, size = (devices.split(",")[0], 3) if by_micro_batch else (devices, None)
     model = L.Classifier(L.BatchNormalization(2, decay=0.5))
     rows = [0, 2, 4, 10, 20]  # shards of three and two, with unbiased variances 4 and 50
-    with mgpu.Replicas(model, devices) as replicas:
+    with mgpu.Replicas(model, devices, micro_batch=size) as replicas:
         replicas.backward([(np.full(2, x, np.float32), np.int32(0)) for x in rows])
     np.testing.assert_allclose(host(model.predictor.avg_mean), 0.5 * 7.2, 1e-5)
     np.testing.assert_allclose(host(model.predictor.avg_var), 0.5 + 0.5 * (2.4 + 20), 1e-5)
@@ -172,6 +187,80 @@ def test_recurrent_state_stays_with_its_rows_through_a_save_and_a_reset(devices)
         losses.append(replicas.backward(data))
     first, second = (float(reference(*concat_examples(data)).array) for _ in range(2))
     assert losses == pytest.approx([first, second, first], 1e-5)
+
+
+def test_recurrent_state_is_refused_between_micro_batches():
+    with pytest.raises(mgpu.InputError, match="reset_state"):
+        mgpu.Replicas(Recurrent(), "cpu,cpu", micro_batch=1).backward(labelled(4))
+
+
+@pytest.mark.parametrize("devices", ["cpu", *TWO])
+def test_recurrent_state_survives_the_retry_for_a_late_lazy_link(devices):
+    class Late(Recurrent):
+        def forward(self, x, t):
+            loss = super().forward(x, t)
+            return loss + F.mean(self.late(x)) if self.uses_late else loss
+
+    model, data = Late(), labelled(5)
+    with model.init_scope():
+        model.late = L.Linear(1, initialW=1)
+    reference, losses, expected = copy.deepcopy(model), [], []
+    with mgpu.Replicas(model, devices) as replicas:
+        for model.uses_late in (False, True, True):
+            reference.uses_late = model.uses_late
+            losses.append(replicas.backward(data))
+            expected.append(float(reference(*concat_examples(data)).array))
+    assert losses == pytest.approx(expected, 1e-5)
+
+
+def test_a_gradient_through_a_result_of_an_earlier_graph_is_refused():
+    model = Masked()
+    model.mask = F.sigmoid(model.l1.W[0])
+    with pytest.raises(mgpu.InputError, match="Compute it inside forward"):
+        mgpu.Replicas(model, "cpu,cpu").backward(labelled())
+
+
+def test_a_batch_that_is_already_stacked_is_refused():
+    with pytest.raises(mgpu.InputError, match="list of examples"):
+        mgpu.Replicas(Net(), "cpu,cpu").backward(concat_examples(labelled()))
+
+
+def test_a_static_graph_runs_as_an_ordinary_one():
+    class Static(Mlp):
+        @chainer.static_graph
+        def __call__(self, x):
+            return self.forward(x)
+
+    model = L.Classifier(Static())
+    x, t = concat_examples(labelled())
+    expected = F.softmax_cross_entropy(model.predictor.forward(x), t)
+    with mgpu.Replicas(model, "cpu,cpu") as replicas:
+        assert [replicas.backward(labelled()) for _ in range(3)] == pytest.approx(
+            [expected.item()] * 3
+        )
+
+
+def scaled_loss(model, gains, x, t):
+    return model(x, t) * gains["loss"]
+
+
+def test_an_edit_inside_the_loss_function_reaches_the_replicas():
+    model, gains = Net(), {"loss": 1}
+    loss_func = functools.partial(scaled_loss, model, gains)
+    with mgpu.Replicas(model, "cpu,cpu") as replicas:
+        first = replicas.backward(labelled(), loss_func)
+        gains["loss"] = 3
+        assert replicas.backward(labelled(), loss_func) == pytest.approx(3 * first)
+
+
+def test_dump_graph_draws_the_graph_that_it_draws_for_chainer(tmp_path):
+    def extend(trainer, model):
+        trainer.extend(chainer.training.extensions.DumpGraph("main/loss"))
+
+    for name in ("stock", "ours"):
+        train(Case(extend=extend, n_steps=1), "cpu,cpu", tmp_path / name, stock=name == "stock")
+    stock, ours = ((tmp_path / name / "cg.dot").read_text("utf-8") for name in ("stock", "ours"))
+    assert ours.count("->") == stock.count("->") > 0
 
 
 def test_stock_snapshot_loads_without_our_keys(tmp_path):
