@@ -7,9 +7,9 @@ import unicodedata
 import warnings
 
 import numpy as np
-from chainer_mgpu.datasets import JsonLinesDataset
 
 from chainer_mgpu import InputError, MgpuWarning
+from chainer_mgpu.datasets import JsonLinesDataset
 
 MOST_CHARACTERS = 4000  # the rarer ones share the code 0
 MOST_LABELS = 1000
