@@ -22,6 +22,7 @@ def count_positives(shard: Sequence[Any]) -> int:
 
 
 def _mb_label(example: Any) -> Any:
+    mb_label: Any
     if isinstance(example, dict):
         mb_label = example.get("mb_label")
     elif isinstance(example, (tuple, list)) and len(example) == 3:

@@ -8,7 +8,7 @@ from chainercv.links import SSD300
 from safetensors.numpy import save_file
 
 from chainer_mgpu import InputError, pretrained
-from chainer_mgpu.detection import build_model, load_pretrained
+from chainer_mgpu.detection import build_model, load_model, load_pretrained
 from chainer_mgpu.detection.vgg import load_vgg16
 from chainer_mgpu.experiment import save_model
 
@@ -129,3 +129,13 @@ def test_weights_that_cannot_be_used_are_refused(earlier_run):
     for source in ("imagenet", "voc0712", "absent.npz"):
         with pytest.raises(InputError, match=f"--pretrained {source}"):
             load_pretrained(build_model("ssd-tiny", 2, 64), source)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"size": "64"}, {"size": 10**9}, {"label_names": "ab"}, {"model": ["ssd-tiny"]}]
+)
+def test_damaged_settings_are_refused(earlier_run, edit):
+    settings = {"model": "ssd-tiny", "size": 64, "label_names": ["a", "b"], **edit}
+    (earlier_run / "settings.json").write_text(json.dumps(settings), "utf-8")
+    with pytest.raises(InputError, match=r"settings\.json"):
+        load_model(earlier_run)
