@@ -38,7 +38,7 @@ class WorkerDied(RunError):
 def dumps(obj: Any, what: str, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
     """Pickle ``obj`` for a worker; ``what`` names it in the error if that cannot be done."""
     file = io.BytesIO()
-    _dump(obj, what, _Pickler(file, buffer_callback=buffer_callback))
+    _dump(obj, what, Pickler(file, buffer_callback=buffer_callback))
     return file.getvalue()
 
 
@@ -46,16 +46,19 @@ def pickled_size(obj: Any, what: str) -> int:
     """Return how many bytes :func:`dumps` would give, without holding them."""
     sizes = []
     counter = types.SimpleNamespace(write=lambda data: sizes.append(memoryview(data).nbytes))
-    _dump(obj, what, _Pickler(counter))
+    _dump(obj, what, Pickler(counter))
     return sum(sizes)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Keeps the file names of functions sent by value, which tracebacks need."""
+class Pickler(cloudpickle.Pickler):
+    """cloudpickle's, with file names for tracebacks, and right for subclasses of ``Link``."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
             return _rebuild_code, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
+        link = getattr(sys.modules.get("chainer"), "Link", None)
+        if link is not None and obj is type(link):  # made at run time, so it would be copied
+            return type, (link,)
         return super().reducer_override(obj)
 
 
@@ -63,7 +66,7 @@ def _rebuild_code(build: Any, arguments: tuple[Any, ...], filename: str) -> type
     return build(*arguments).replace(co_filename=filename)
 
 
-def _dump(obj: Any, what: str, pickler: _Pickler) -> None:
+def _dump(obj: Any, what: str, pickler: Pickler) -> None:
     try:
         pickler.dump(obj)
     except MemoryError:

@@ -14,10 +14,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import chainer
-import cloudpickle
 from chainer.backend import Device
 from chainer.backends import cuda
 
+from chainer_mgpu._runtime import spawn
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel import guards
 from chainer_mgpu.parallel.inventory import Members
@@ -107,7 +107,7 @@ class _Shared(NamedTuple):
     target: Any
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(spawn.Pickler):
     def __init__(
         self, file: io.BytesIO, packer: Packer, shells: Mapping[int, chainer.Link] | None
     ) -> None:
@@ -133,8 +133,6 @@ class _Pickler(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is type(chainer.Link):  # made at run time, so cloudpickle would copy it
-            return type, (chainer.Link,)
         if isinstance(obj, chainer.Link):
             return self._reduce_link(obj)
         if isinstance(obj, chainer.Variable):

@@ -11,13 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import chainer
-import cloudpickle
 import numpy as np
-import psutil
 
 from chainer_mgpu._runtime.shared_memory import SharedBlock
-from chainer_mgpu._runtime.spawn import Worker, WorkerDied
-from chainer_mgpu.errors import InputError, RunError
+from chainer_mgpu._runtime.spawn import Worker, WorkerDied, dumps
+from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel import worker
 from chainer_mgpu.parallel.failures import Cancel, Cancelled, Failure
 
@@ -109,7 +107,6 @@ class ProcessPeer(Peer):
         env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
         self._worker = Worker(_serve_in_process, name=name, cuda=cuda, env=env)
-        self._process = psutil.Process(self._worker.pid)
         self._block = SharedBlock.create(0)
         self._is_closing = False
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
@@ -128,13 +125,7 @@ class ProcessPeer(Peer):
             buffers.append(buffer.raw())
             return False
 
-        try:
-            data = cloudpickle.dumps(message, 5, buffer_callback=stays_in_band)
-        except (TypeError, pickle.PicklingError) as error:
-            raise InputError(
-                f"Cannot send the batch to {self._worker.name} ({error}). Let the data set return "
-                'arrays and plain values, or use workers="thread".'
-            ) from error
+        data = dumps(message, "the batch", stays_in_band)
         sizes = [buffer.nbytes for buffer in buffers]
         if sum(sizes) > len(self._block.array):
             self._block.close()
@@ -149,8 +140,7 @@ class ProcessPeer(Peer):
     def close(self) -> None:
         self._is_closing = True
         # Killing it ends the listener's read, after which the pipe can be closed safely.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process.kill()
+        self._worker.kill()
         if self._listener is not threading.current_thread():
             self._listener.join(_JOIN_SECONDS)
         self._worker.close()
@@ -174,7 +164,7 @@ class _PipeChannel:
     def send(self, message: Any) -> None:
         if isinstance(message, Failure):
             message = message.as_text()
-        self._connection.send_bytes(cloudpickle.dumps(message))
+        self._connection.send_bytes(dumps(message, "a replica's result"))
 
     def receive(self) -> Any:
         try:
