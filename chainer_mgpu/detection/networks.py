@@ -15,7 +15,7 @@ from chainer_mgpu.errors import InputError
 from chainer_mgpu.pretrained import ResNet18
 
 SIZES = {"ssd300": 300, "ssd512": 512, "ssd-resnet18": 256, "ssd-tiny": 160}
-_MIN_SIZE = 64
+_MIN_SIZE, _MAX_SIZE = 64, 4096
 _BACKGROUND_LOGIT = 4  # nearly every default box is background, so start out saying so
 
 
@@ -37,8 +37,8 @@ def build_model(name: str, n_fg_class: int, size: int | None = None) -> SSD:
                 "Leave out --size, or use --model ssd-resnet18."
             )
         return _vgg_ssd(SSD300(n_fg_class) if name == "ssd300" else SSD512(n_fg_class))
-    if size < _MIN_SIZE:
-        raise InputError(f"--size {size} is too small for {name}. Use {_MIN_SIZE} or more.")
+    if not _MIN_SIZE <= size <= _MAX_SIZE:
+        raise InputError(f"--size {size} does not suit {name}. Use {_MIN_SIZE} to {_MAX_SIZE}.")
     extractor = TinyExtractor(size) if name == "ssd-tiny" else ResNet18Extractor(size)
     return _ssd_on(extractor, n_fg_class)
 

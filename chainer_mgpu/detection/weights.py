@@ -17,9 +17,8 @@ from chainer_mgpu.checkpoint.discovery import read_source
 from chainer_mgpu.detection.networks import ResNet18Extractor, build_model
 from chainer_mgpu.detection.vgg import load_vgg16
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment.outputs import SETTINGS, folder_of
+from chainer_mgpu.experiment.outputs import SETTINGS
 
-_MAX_SIZE = 4096  # as --size
 _VGG16_ELSEWHERE = "https://huggingface.co/timm/vgg16.tv_in1k/resolve/main/model.safetensors"
 
 
@@ -76,14 +75,7 @@ def load_pretrained(
 def load_model(result: str | os.PathLike[str], best: bool = False) -> tuple[SSD, dict[str, Any]]:
     """Return the trained network of an output folder, on the CPU, and that run's settings."""
     settings = experiment.read_settings(result, needs=["model", "size", "label_names"])
-    name, size, label_names = settings["model"], settings["size"], settings["label_names"]
-    has_names = isinstance(label_names, list) and {*map(type, label_names)} == {str}
-    if not (isinstance(name, str) and isinstance(size, int) and size <= _MAX_SIZE and has_names):
-        raise InputError(
-            f"{folder_of(result) / SETTINGS}: model must be a name, size a whole number up to "
-            f"{_MAX_SIZE} and label_names a list of names. Undo the edit to this file."
-        )
-    model = build_model(name, len(label_names), size)
+    model = build_model(settings["model"], len(settings["label_names"]), settings["size"])
     load_weights(experiment.find_weights(result, best), model)
     return model, settings
 

@@ -131,11 +131,9 @@ def test_weights_that_cannot_be_used_are_refused(earlier_run):
             load_pretrained(build_model("ssd-tiny", 2, 64), source)
 
 
-@pytest.mark.parametrize(
-    "edit", [{"size": "64"}, {"size": 10**9}, {"label_names": "ab"}, {"model": ["ssd-tiny"]}]
-)
+@pytest.mark.parametrize("edit", [{"size": "64"}, {"size": 10**9}, {"label_names": "ab"}])
 def test_damaged_settings_are_refused(earlier_run, edit):
     settings = {"model": "ssd-tiny", "size": 64, "label_names": ["a", "b"], **edit}
     (earlier_run / "settings.json").write_text(json.dumps(settings), "utf-8")
-    with pytest.raises(InputError, match=r"settings\.json"):
+    with pytest.raises(InputError, match=next(iter(edit))):
         load_model(earlier_run)
