@@ -221,11 +221,16 @@ def create_venv() -> None:
 
 
 def forget_half_installed_packages() -> None:
-    """pip writes INSTALLER after a package's files, but takes it as installed without."""
-    pattern = "Lib/site-packages/*.dist-info" if WINDOWS else "lib/*/site-packages/*.dist-info"
-    for info in VENV.glob(pattern):
-        if not (info / "INSTALLER").exists():
-            shutil.rmtree(info)
+    """Clear up after a pip that was killed.
+
+    It writes INSTALLER after a package's files, yet takes the package as installed without it.
+    What it was removing is left under a name that starts with a tilde.
+    """
+    site = "Lib/site-packages" if WINDOWS else "lib/*/site-packages"
+    for folder in list(VENV.glob(f"{site}/*/")):
+        unfinished = folder.suffix == ".dist-info" and not (folder / "INSTALLER").exists()
+        if unfinished or (folder.name.startswith("~") and folder.is_dir()):
+            shutil.rmtree(folder)
 
 
 def read_wheelhouse_stamp() -> str:

@@ -57,9 +57,12 @@ def test_a_failed_set_up_is_finished_by_the_next_run_and_then_left_alone(tmp_pat
 
     (tmp_path / "unplugged").unlink()
     half_installed = next(tmp_path.glob(".venv/**/site-packages")) / "cut-1.dist-info"
+    half_removed = half_installed.with_name("~emo")
     half_installed.mkdir()
+    half_removed.mkdir()
     finished, again = start(), start()
     assert not half_installed.exists()
+    assert not half_removed.exists()
     assert "Set-up is complete" in finished.stderr
     assert again.stderr == ""
     for result in (finished, again):
