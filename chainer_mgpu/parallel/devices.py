@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from chainer.backend import CpuDevice, Device, GpuDevice
 from chainer.backends import cuda
 
 from chainer_mgpu import doctor
-from chainer_mgpu.errors import InputError
+from chainer_mgpu.doctor.driver import query_driver
+from chainer_mgpu.errors import InputError, MgpuWarning
 
 MAX_REPLICAS = 64
 _CPU = -1
@@ -29,7 +31,14 @@ def parse_devices(spec: Any, flag: str = "devices") -> list[Device]:
         flag: What to call ``spec`` in an error, such as ``"--devices"``.
     """
     if isinstance(spec, str) and spec.strip().lower() == "auto":
-        return [GpuDevice.from_device_id(i) for i in range(count_gpus())] or [CpuDevice()]
+        gpus = [GpuDevice.from_device_id(i) for i in range(count_gpus())]
+        if not gpus and query_driver() is not None:
+            warnings.warn(
+                f"Using the CPU, although there is an NVIDIA driver. {doctor.explain_no_gpu()}",
+                MgpuWarning,
+                stacklevel=2,
+            )
+        return gpus or [CpuDevice()]
     joint = " " if flag.startswith("-") else "="
     given = f"{flag}{joint}{spec}"
     ids = [_device_id(item, given) for item in _items(spec, given)]
