@@ -2,6 +2,7 @@
 
     python benchmarks/data_iterator.py ../shared/data/bccd [--workers 2]
 
+The argument is a detection set, here the public BCCD set.
 "CPU" is the training process's own time for a batch, which its GPU threads must share.
 """
 

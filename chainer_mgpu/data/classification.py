@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 import os
 import posixpath
-from typing import NamedTuple
 
 import numpy as np
 
 from chainer_mgpu.data import idx, images
 from chainer_mgpu.data.base import Dataset, to_img
+from chainer_mgpu.data.class_folders import Item, read_folders
 from chainer_mgpu.data.names import is_names_file, names_at_root, order_names
 from chainer_mgpu.data.problems import Problems, quote
-from chainer_mgpu.data.splits import Splits, is_generic, split_tags, usual_split
+from chainer_mgpu.data.splits import Splits, split_tags, usual_split
 from chainer_mgpu.data.tables import Entry, read_table
 from chainer_mgpu.data.text import clean, whole_number
 from chainer_mgpu.data.tree import Tree, extension, name_key, stem
@@ -71,12 +70,6 @@ class ClassificationDataset(Dataset):
 def as_rgb(pixels: np.ndarray) -> np.ndarray:
     """A new ``(H, W, 3)`` array from an IDX image with 1 or 3 channels."""
     return np.repeat(pixels, 3 // pixels.shape[2], axis=2)
-
-
-class Item(NamedTuple):
-    path: str
-    name: str
-    tags: frozenset[str]
 
 
 class ClassificationSource:
@@ -162,6 +155,8 @@ class ClassificationSource:
                     "Write paths from this file's folder, as in: images/001.jpg,cat"
                 )
             lists = {tree.entry: lists[tree.entry]}
+        elif lists:
+            self._check_found_lists(lists)
         found: dict[str, Item] = {}
         for path, entries in lists.items():
             named = usual_split(stem(path), anywhere=True)
@@ -224,46 +219,59 @@ class ClassificationSource:
                     lists[path] = entries
         return lists
 
+    def _compare_with_folders(self, path: str, entries: list[Entry], folders: list[Item]) -> None:
+        """A table of credits or notes must not take the place of the class folders."""
+        tree = self._tree
+        classes = {item.path: item.name for item in folders}
+        entries = [entry for entry in entries if entry.image in classes]
+        differing = [
+            entry
+            for entry in entries
+            if entry.label.casefold() not in clean(tree.relative(entry.image)).casefold().split("/")
+        ]
+        if not differing or len(set(classes.values())) < 2:
+            return
+        is_meant = stem(path).lower() == "labels" or usual_split(stem(path))
+        pairs = {(classes[entry.image], entry.label) for entry in entries}
+        names, labels = map(set, zip(*pairs, strict=True))
+        only_renames = len(pairs) == len(names) == len(labels)
+        if only_renames and (is_meant or None not in map(whole_number, labels)):
+            return
+        image, label, _ = differing[0]
+        clash = (
+            f"{tree.show(path)}: labels {tree.show(image)} {quote(label)}, but its folder says "
+            f"{quote(classes[image])}."
+        )
+        to_folders = "To use the folders as classes, move this file away."
+        if not is_meant:
+            raise InputError(
+                f"{clash} {to_folders} To use the file, give it in place of the folder, or name it "
+                "labels.csv (train.csv and val.csv for splits)."
+            )
+        self._problems.note(f"{clash} The file's labels were used. {to_folders}")
+
+    def _check_found_lists(self, lists: dict[str, list[Entry]]) -> None:
+        tree = self._tree
+        folders = read_folders(tree, Problems())
+        for path, entries in lists.items():
+            self._compare_with_folders(path, entries, folders)
+        listed = {entry.image for entries in lists.values() for entry in entries}
+        unlisted = [image for image in tree.images if image not in listed]
+        if unlisted and not self._problems.errors:
+            self._problems.note(
+                f"{tree.name}: {len(unlisted):,} image(s), such as {tree.show(unlisted[0])}, have "
+                f"no label in {' or '.join(map(tree.show, [*lists][:3]))}. They were left out."
+            )
+
     def _read_folders(self) -> list[Item]:
         tree = self._tree
-        parts = {image: tree.relative(image).split("/")[:-1] for image in tree.images}
-        # Unzipping often wraps the data in one more folder.
-        while len({p[0] for p in parts.values() if p}) == 1 and _nested(parts):
-            if usual_split(next(p[0] for p in parts.values() if p)):
-                break
-            parts = {image: folders[1:] for image, folders in parts.items()}
-        tops = {folders[0] for folders in parts.values() if folders}
-        usual = {top for top in tops if usual_split(top)}
-        # "train" beside "car" and "ship" is a class.
-        has_splits = (len(usual) > 1 or usual == tops) and bool(usual & _nested(parts))
-        items = []
-        strays = collections.Counter[str]()
-        for image, folders in parts.items():
-            if len(folders) > has_splits:
-                tags = split_tags(folders[0]) if has_splits else frozenset()
-                items.append(Item(image, clean(folders[has_splits]), tags))
-            else:
-                strays[posixpath.dirname(image)] += 1
-        names = {item.name for item in items}
-        # A lone "images", or "train" beside "test", is no class; the labels must be elsewhere.
-        if all(is_generic(name) for name in names):
-            lists = tree.files(".csv", ".tsv", ".txt")
-            aside = (
-                f" ({tree.show(lists[0])} has no row with an image and a label)" if lists else ""
-            )
-            raise InputError(
-                f"{tree.name}: has {len(tree.images):,} images, but no class folders, IDX files, "
-                f"or list that names them{aside}. Put each class in its own folder, or add a "
-                "labels.csv with lines such as: images/001.jpg,cat"
-            )
-        for folder, count in strays.items():
-            shown = tree.name if folder == tree.root else tree.show(folder)
-            self._problems.note(
-                f"{shown}: {count:,} image(s) lie in no class folder. They were left out."
-            )
-        return items
-
-
-def _nested(parts: dict[str, list[str]]) -> set[str]:
-    """The top folders that have images in folders of their own."""
-    return {folders[0] for folders in parts.values() if len(folders) > 1}
+        if items := read_folders(tree, self._problems):
+            self._problems.raise_first_error(tree.name)
+            return items
+        lists = tree.files(".csv", ".tsv", ".txt")
+        aside = f" ({tree.show(lists[0])} has no row with an image and a label)" if lists else ""
+        raise InputError(
+            f"{tree.name}: has {len(tree.images):,} images, but no class folders, IDX files, "
+            f"or list that names them{aside}. Put each class in its own folder, or add a "
+            "labels.csv with lines such as: images/001.jpg,cat"
+        )

@@ -13,6 +13,11 @@ _LITTER = {
     *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
     *("lost+found", "thumbs.db", "desktop.ini", REPORT_FOLDER),
 }
+_RUN_RECORDS = {"settings.json", "log"}
+_RUN_PLOTS = {
+    *("loss.png", "accuracy.png", "map.png"),
+    *("confusion.png", "roc.png", "precision_recall.png"),
+}
 
 
 def walk(folder: str) -> Iterator[str]:
@@ -27,12 +32,22 @@ def walk(folder: str) -> Iterator[str]:
             with os.scandir(folder) as listing:
                 entries = sorted(listing, key=lambda entry: entry.name)
             entries = [entry for entry in entries if not _is_litter(entry.name)]
+            if ancestors and _is_run(folder, {e.name for e in entries if e.is_file()}):
+                continue
             prefix = folder.rstrip("/") + "/"
             yield from (prefix + entry.name for entry in entries if entry.is_file())
             inside = (*ancestors, real)
             pending += [(prefix + e.name, inside) for e in reversed(entries) if e.is_dir()]
         except OSError as error:
             raise unreadable(printable(folder), error) from error
+
+
+def _is_run(folder: str, files: set[str]) -> bool:
+    """Whether a training run wrote this folder. Users' data may show any one of the signs."""
+    in_result = os.path.basename(os.path.dirname(folder)) == "result"
+    has_records = any(name in _RUN_RECORDS or name.endswith(".ckpt") for name in files)
+    has_plots = not _RUN_PLOTS.isdisjoint(files)
+    return in_result + has_records + has_plots >= 2
 
 
 def _is_litter(name: str) -> bool:

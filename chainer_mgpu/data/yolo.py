@@ -57,15 +57,47 @@ def read(tree: Tree, files: list[str], problems: Problems) -> tuple[list[Record]
                 records.append(Record(own, tree.show(path), boxes, relative=True))
             else:
                 problems.note(f"{tree.show(path)}: its image is missing. The file was left out.")
-    # By YOLO's rule, an image with no label file among labelled ones shows no object.
-    labelled = {record.image for record in records}
-    folders = {posixpath.dirname(image) for image in labelled}
-    for image in tree.images:
-        if image not in labelled and posixpath.dirname(image) in folders:
-            records.append(Record(image, tree.show(image), []))
+    if records and not problems.errors:
+        labelled = {record.image for record in records}
+        empty = _background(tree, labelled, tags, problems)
+        records += [Record(image, tree.show(image), []) for image in empty]
     for record in records:
         record.tags = tags.get(record.image, frozenset())
     return records, [name for listed in names.values() for name in listed]
+
+
+def _background(
+    tree: Tree, labelled: set[str], tags: dict[str, frozenset[str]], problems: Problems
+) -> list[str]:
+    """The images with no label file that lie among labelled ones, or that ``data.yaml`` names."""
+    by_folder = not tags and not find_lists(tree)
+    splits = collections.defaultdict(set)
+    for image in tree.images if by_folder else tags:
+        for split in filter(None, map(usual_split, tree.tags(image) if by_folder else tags[image])):
+            splits[split].add(image)
+    named: set[str] = set()
+    for split, images in sorted(splits.items()):
+        if images & labelled:
+            named |= images
+            continue
+        fault = (
+            f"{tree.name}: no image of the {split} split, such as {tree.show(min(images))}, has a "
+            "label file."
+        )
+        if split == "test":  # often published without labels
+            problems.note(f"{fault} The split was left out.")
+            continue
+        with problems.collecting():
+            raise InputError(f"{fault} Add its labels, or remove the split.")
+    folders = {posixpath.dirname(image) for image in labelled}
+    beside = {image for image in tree.images if posixpath.dirname(image) in folders}
+    apart = set() if by_folder else named - beside
+    for folder, count in sorted(collections.Counter(map(posixpath.dirname, apart)).items()):
+        problems.note(
+            f"{tree.show(folder)}: has no label files, so its {count:,} image(s) were taken to "
+            "show no object. If they show some, add their labels."
+        )
+    return sorted((beside | apart) - labelled)
 
 
 def _label_files(tree: Tree) -> list[str]:

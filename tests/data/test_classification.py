@@ -91,8 +91,10 @@ def test_an_empty_list_does_not_turn_the_image_folder_into_a_class(tmp_path):
     with pytest.raises(InputError, match="has 2 images, but no class folders"):
         read(tmp_path)
     write(tmp_path / "train.csv", "a.jpg,cat")
-    with pytest.warns(MgpuWarning, match=r"val\.csv: no line of it"):
+    with pytest.warns(MgpuWarning) as told:
         assert read(tmp_path) == {"a": "cat"}
+    assert "val.csv: no line of it" in str(told[0].message)
+    assert "1 image(s), such as images/b.jpg, have no label in train.csv" in str(told[1].message)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always text")
@@ -106,7 +108,7 @@ def test_numbers_as_spreadsheets_write_them(tmp_path):
     write(tmp_path / "a.csv", "a.jpg,1.2E+01\nb.jpg,1\nc.jpg,#N/A\n")
     write(tmp_path / "classes.txt", "12\n01\n")
     with pytest.warns(MgpuWarning, match='line 3: "c.jpg" has no label'):
-        assert read(tmp_path) == {"a": "12", "b": "01"}
+        assert read(tmp_path / "a.csv") == {"a": "12", "b": "01"}
 
 
 def test_a_lost_image_never_takes_a_namesake(tmp_path):
@@ -130,6 +132,56 @@ def test_ambiguous_lists_are_refused(tmp_path, content, message):
     write_all(tmp_path, "a.jpg", "b.jpg")
     with pytest.raises(InputError, match=message):
         read(write(tmp_path / "list.csv", content))
+
+
+@pytest.mark.parametrize(
+    "content", ["file,photographer\ncat/1.jpg,A\ncat/2.jpg,B\ndog/3.jpg,A", "1.jpg A\n3.jpg B"]
+)
+def test_a_stray_table_does_not_replace_class_folders(tmp_path, content):
+    write_all(tmp_path, "cat/1.jpg", "cat/2.jpg", "dog/3.jpg")
+    table = write(tmp_path / "notes.txt", content)
+    with pytest.raises(InputError, match=r'folder says "cat".*move this file.*in place of'):
+        read(tmp_path)
+    assert read(table)["1"] == "A"
+
+
+def test_lists_that_belong_beside_class_folders(tmp_path):
+    write_all(tmp_path, "cat/1.jpg", "cat/2.jpg", "dog/3.jpg")
+    for cat, dog in (("Cat", "Dog"), ("0", "1")):
+        table = write(tmp_path / "all.csv", f"1.jpg,{cat}\n2.jpg,{cat}\n3.jpg,{dog}")
+        assert read(tmp_path) == {"1": cat, "2": cat, "3": dog}
+    table.unlink()
+    write(tmp_path / "labels.csv", "1.jpg,cat\n2.jpg,dog\n3.jpg,dog")
+    with pytest.warns(MgpuWarning, match="The file's labels were used"):
+        assert read(tmp_path) == {"1": "cat", "2": "dog", "3": "dog"}
+
+
+def test_split_folders_with_longer_names(tmp_path):
+    write_all(tmp_path, "pets_train/cat/1.jpg", "pets_train/dog/2.jpg", "pets_test/dog/3.jpg")
+    assert read(tmp_path, "train") == {"1": "cat", "2": "dog"}
+    assert read(tmp_path, "val") == {"3": "dog"}
+
+
+@pytest.mark.parametrize("other", ["holdout/cat/3.jpg", "unlabeled/3.jpg"])
+def test_a_split_beside_an_unknown_folder_is_no_class(tmp_path, other):
+    write_all(tmp_path, "train/cat/1.jpg", "train/dog/2.jpg", other)
+    with pytest.raises(InputError, match="If these are splits, name them train, val and test"):
+        read(tmp_path)
+
+
+def test_top_folders_that_hold_the_same_folders_are_reported(tmp_path):
+    write_all(tmp_path, "a/cat/1.jpg", "a/dog/2.jpg", "b/cat/3.jpg", "b/dog/4.jpg")
+    with pytest.warns(MgpuWarning, match='each holds "cat" and "dog"'):
+        assert ClassificationDataset(tmp_path).label_names == ("a", "b")
+
+
+@pytest.mark.parametrize("record", ["settings.json", "log", "run_iter_5.ckpt"])
+def test_the_results_of_a_run_are_not_data(tmp_path, record):
+    write_all(tmp_path, "cat/1.jpg", "atlas/map.png", "result/a/loss.png", "result/b/drawn/2.jpg")
+    write_all(tmp_path, "out/loss.png")
+    for folder in ("cat", "result/b", "out"):
+        write(tmp_path / folder / record, "{}")
+    assert read(tmp_path) == {"1": "cat", "map": "atlas"}
 
 
 def test_idx_files(tmp_path):

@@ -262,3 +262,27 @@ def test_ambiguous_and_empty_folders_are_explained(tmp_path):
         assert DetectionDataset(tmp_path).path(0).endswith("a.png")
     assert "its YOLO files, such as a.txt, were not used" in str(told[0].message)
     assert "a.jpg: has no annotation" in str(told[1].message)
+
+
+def test_a_background_folder_in_data_yaml_is_kept(tmp_path):
+    write_yolo(tmp_path / "images/train", tmp_path / "labels/train")
+    files.write_image(tmp_path / "images/bg/sky.jpg")
+    write_yolo(tmp_path / "images/val", tmp_path / "labels/val", VAL)
+    write(
+        tmp_path / "data.yaml", f"train: [images/train, images/bg]\nval: images/val\n{YAML_NAMES}"
+    )
+    with pytest.warns(MgpuWarning, match="images/bg: has no label files"):
+        assert read_scenes(DetectionDataset(tmp_path, "train")) == SCENES | {"sky": []}
+
+
+@pytest.mark.parametrize("paths", ["", "train: images/train\nval: images/val\ntest: images/test\n"])
+def test_a_yolo_split_with_no_labels(tmp_path, paths):
+    write_yolo(tmp_path / "images/train", tmp_path / "labels/train")
+    files.write_images(tmp_path / "images/val", VAL)
+    files.write_image(tmp_path / "images/test/t.jpg")
+    write(tmp_path / "data.yaml", paths + YAML_NAMES)
+    with pytest.raises(InputError, match=r"no image of the val split, such as images/val/a\.jpg"):
+        DetectionDataset(tmp_path, "val")
+    write_yolo(tmp_path / "images/val", tmp_path / "labels/val", VAL)
+    with pytest.warns(MgpuWarning, match="no image of the test split"):
+        assert len(DetectionDataset(tmp_path)) == len(SCENES) + len(VAL)
