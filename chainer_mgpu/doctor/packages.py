@@ -73,7 +73,7 @@ def _how_to_remove(name: str, path: Path) -> str:
 
 
 def check_cupy() -> Iterator[Finding]:
-    names = {distribution.metadata.get("Name", "") for distribution in metadata.distributions()}
+    names = {distribution.name or "" for distribution in metadata.distributions()}
     packages = sorted(name for name in names if re.fullmatch(r"cupy([-_](cuda|rocm).*)?", name))
     install = pip_command("install", *cuda_requirements())
     replace = f"Run: {pip_command('uninstall', '-y', *packages)}   and then: {install}"
