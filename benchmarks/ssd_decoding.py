@@ -21,9 +21,7 @@ def main():
     contenders = {
         "ChainerCV": lambda: model.coder.decode(*arguments),
         "chainer_mgpu, every candidate": lambda: coder.decode(*arguments),
-        f"chainer_mgpu, best {MAX_CANDIDATES}": lambda: coder.decode(
-            *arguments, MAX_CANDIDATES
-        ),
+        f"chainer_mgpu, best {MAX_CANDIDATES}": lambda: coder.decode(*arguments, MAX_CANDIDATES),
     }
     for name, decode in contenders.items():
         start = time.process_time()
