@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,16 +30,16 @@ def choose(folder: Folder, source: Path | None, ranks: Ranks) -> Choice:
     name = FileName.parse(source.name)
     if name is not None and name.n_ranks == ranks.size:
         source = source.with_name(str(name._replace(rank=ranks.rank)))
-    if any(ranks.gather(ranks.together(lambda: _descends_from(folder, source)))):
-        # Repeating a command with a source must not throw away the work since.
-        choice = _choose_own(folder, ranks)
-        if choice.saved is not None:
-            ranks.note(
-                f"The checkpoints in {folder.path} continue {source}, so the newest is used."
-            )
-            return choice
-
+    # Repeating a command must not throw away the work since. The source may have been rewritten
+    # or deleted, which leaves its place to compare, or moved, which leaves its content.
+    place = _place(source, folder)
+    if choice := _continue_own(folder, source, place, ranks):
+        return choice
     saved = read_source(source, folder.name, ranks)
+    content = {"content": ranks.together(lambda: archive.fingerprint(saved.path))}
+    if choice := _continue_own(folder, source, content, ranks):
+        return choice
+
     if saved.header is not None and saved.header["ranks"] != ranks.size:
         raise InputError(
             f"{saved.path} is of a run on {saved.header['ranks']} MPI rank(s), and this run has "
@@ -47,7 +49,7 @@ def choose(folder: Folder, source: Path | None, ranks: Ranks) -> Choice:
     unused = folder.iterations()
     if saved.header is not None and saved.path.resolve().parent == folder.path.resolve():
         unused = [iteration for iteration in unused if iteration > saved.header["iteration"]]
-    return Choice(saved, _identify(source), unused)
+    return Choice(saved, place | content, unused)
 
 
 def read_source(path: Path, name: str | None = None, ranks: Ranks | None = None) -> Saved:
@@ -129,21 +131,29 @@ def _read_own(folder: Folder, iteration: int) -> Saved | str:
     return saved
 
 
-def _identify(source: Path) -> dict[str, str]:
-    content = archive.fingerprint(source) if source.is_file() else ""
-    return {"path": str(source.resolve()), "content": content}
+def _place(source: Path, folder: Folder) -> dict[str, str]:
+    place = {"path": str(source.resolve())}
+    with contextlib.suppress(ValueError):  # on another drive
+        place["relative"] = Path(os.path.relpath(place["path"], folder.path.resolve())).as_posix()
+    return place
 
 
-def _descends_from(folder: Folder, source: Path) -> bool:
+def _continue_own(
+    folder: Folder, source: Path, marks: dict[str, str], ranks: Ranks
+) -> Choice | None:
+    """The folder's own newest checkpoint, if its origin has any of the source's marks."""
+    origin = ranks.together(lambda: _origin(folder))
+    if not any(ranks.gather(any(origin.get(key) == mark for key, mark in marks.items()))):
+        return None
+    choice = _choose_own(folder, ranks)
+    if choice.saved is None:
+        return None
+    ranks.note(f"The checkpoints in {folder.path} continue {source}, so the newest is used.")
+    return choice
+
+
+def _origin(folder: Folder) -> dict[str, str]:
     for iteration in reversed(folder.iterations()):
-        try:
-            origin = archive.read_header(folder.file(iteration))["origin"]
-        except Damaged:
-            continue
-        if origin is None:
-            return False
-        now = _identify(source)
-        # Retention may have deleted the source since, and then only its path is left to compare.
-        key = "content" if now["content"] else "path"
-        return bool(origin.get(key) == now[key])
-    return False
+        with contextlib.suppress(Damaged):
+            return archive.read_header(folder.file(iteration))["origin"] or {}
+    return {}

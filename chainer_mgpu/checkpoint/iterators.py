@@ -141,6 +141,7 @@ class IteratorState:
         if pending is not None:
             state["batch_ahead"] = None
             if pending.successful():
+                state["size_ahead"] = len(pending.get())
                 with contextlib.suppress(NotPlain):  # then it is read again
                     state["batch_ahead"] = freeze(pending.get())
         return state
@@ -164,7 +165,13 @@ class IteratorState:
             self._recorder.to_replay = thaw(state.get("orders_ahead", []))
         if "batch_ahead" in state and isinstance(self.iterator, MultithreadIterator):
             self.iterator._next = None
-            self.iterator._invoke_prefetch()
+            batch_size = self.iterator.batch_size
+            if same_batches:  # the run may have changed the size since it began that prefetch
+                self.iterator.batch_size = state.get("size_ahead", batch_size)
+            try:
+                self.iterator._invoke_prefetch()
+            finally:
+                self.iterator.batch_size = batch_size
             if self.iterator._next is not None:
                 self.iterator._next.wait()
                 if same_batches and state["batch_ahead"] is not None:

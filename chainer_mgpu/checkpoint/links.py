@@ -13,7 +13,9 @@ from chainer.link_hooks import SpectralNormalization
 
 from chainer_mgpu.checkpoint.messages import shorten
 from chainer_mgpu.checkpoint.serializers import ARRAYS, Lister, Undo
-from chainer_mgpu.checkpoint.values import freeze, tag_of, thaw
+from chainer_mgpu.checkpoint.values import digest, freeze, tag_of, thaw, to_host
+
+_MAX_COMPARED = 100_000  # elements of an array; a larger one is sampled
 
 
 def list_values(model: chainer.Link) -> dict[str, Any]:
@@ -157,14 +159,18 @@ def restore_recurrent_state(model: chainer.Link, state: dict[str, dict[str, Any]
             setattr(link, key, variable)
 
 
-def plain_numbers(model: chainer.Link) -> dict[str, Any]:
-    """Public numbers on links, such as a dropout ratio. Only persistents among them are saved."""
-    return {
-        _key(name, key): value
-        for name, link in model.namedlinks()
-        for key, value in vars(link).items()
-        if isinstance(value, (int, float, np.number))
-        and value == value
-        and not key.startswith("_")
-        and key not in link._persistent
-    }
+def unsaved_marks(model: chainer.Link) -> dict[str, Any]:
+    """What links hold beside persistents: public numbers as they are, and arrays as digests."""
+    marks: dict[str, Any] = {}
+    for name, link in model.namedlinks():
+        outputs = ("y", "loss", "accuracy") if isinstance(link, L.Classifier) else ()
+        for key, value in vars(link).items():
+            if key in link._persistent or key in outputs:
+                continue
+            if isinstance(value, ARRAYS) and not value.dtype.hasobject:
+                with chainer.using_device(chainer.backend.get_device_from_array(value)):
+                    sample = to_host(value.reshape(-1)[:: value.size // _MAX_COMPARED + 1])
+                marks[_key(name, key)] = digest(sample)
+            elif isinstance(value, (int, float, np.number)) and value == value and key[0] != "_":
+                marks[_key(name, key)] = value
+    return marks

@@ -37,7 +37,7 @@ class OptimizerState:
         self._script_values = self.hyperparameters()
         self._first_values = self._script_values
         self._script_frozen = [name for name, rule in self.rules.items() if not rule.enabled]
-        self.numbers: dict[str, float] = {}
+        self.marks: dict[str, Any] = {}
 
     def _holders(self) -> dict[str, Any]:
         owners = {"": self.optimizer, **self.rules}
@@ -69,9 +69,19 @@ class OptimizerState:
             "recurrent_state": links.capture_recurrent_state(self.model),
         }
 
-    def changed_numbers(self) -> list[str]:
-        now = links.plain_numbers(self.model)
-        return [key for key, value in self.numbers.items() if now.get(key, value) != value]
+    def changed_values(self) -> list[str]:
+        """Numbers and arrays on links that differ from when they were first seen."""
+        now = links.unsaved_marks(self.model)
+        self.marks = {key: mark for key, mark in now.items() if isinstance(mark, str)} | self.marks
+        return [key for key, mark in self.marks.items() if now.get(key, mark) != mark]
+
+    def replaced_rules(self) -> list[str]:
+        """A resumed script would load the state of these into the rules that it began with."""
+        return [
+            f"the new update rule of {name}"
+            for name, param in self.model.namedparams()
+            if getattr(param, "update_rule", None) is not self.rules.get(name)
+        ]
 
     def check(self, state: dict[str, Any]) -> None:
         if state["class"] != type(self.optimizer).__name__:

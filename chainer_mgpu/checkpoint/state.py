@@ -19,7 +19,7 @@ from chainer_mgpu.checkpoint.messages import shorten, warn
 from chainer_mgpu.checkpoint.optimizers import OptimizerState
 from chainer_mgpu.checkpoint.randomness import Randomness
 from chainer_mgpu.checkpoint.serializers import Loader, Mismatch, Recorder, Undo
-from chainer_mgpu.checkpoint.survey import has_own_serialize
+from chainer_mgpu.checkpoint.survey import has_own_serialize, needs_survey
 from chainer_mgpu.checkpoint.values import NotPlain, freeze, thaw
 from chainer_mgpu.errors import InputError
 
@@ -87,16 +87,17 @@ class TrainerState:
         return known
 
     def _updater_parts(self) -> Iterator[tuple[str, Any, bool]]:
-        if not has_own_serialize(self.updater):
+        if needs_survey(self.updater):
             yield "the updater", self.updater, False
         for name, state in self.optimizers.items():
             yield f'optimizer "{name}"', state.optimizer, False
             for key, rule in state.rules.items():
                 yield f'the update rule of "{name}{key}"', rule, False
         for name, iterator in self.iterators.items():
-            if type(iterator.iterator).serialize is chainer.dataset.Iterator.serialize:
+            if needs_survey(iterator.iterator):
                 yield f'iterator "{name}"', iterator.iterator, False
-            elif iterator.sampler is not None:
+            serializes = type(iterator.iterator).serialize is not chainer.dataset.Iterator.serialize
+            if serializes and iterator.sampler is not None:
                 yield f'the order sampler of iterator "{name}"', iterator.sampler, True
 
     def extension_parts(self) -> list[Part]:
@@ -112,7 +113,7 @@ class TrainerState:
         for part in self._all_parts():
             part.mark_initialized()
         for optimizer in self.optimizers.values():
-            optimizer.numbers = links.plain_numbers(optimizer.model)
+            optimizer.marks = links.unsaved_marks(optimizer.model)
 
     def close(self) -> None:
         for iterator in self.iterators.values():
@@ -156,7 +157,9 @@ class TrainerState:
         lost = [(part.label, part.lost, fix) for part in self._all_parts()]
         lost.append(("the updater's serialize", skipped, "Serialize arrays, numbers and text."))
         for name, optimizer in self.optimizers.items():
-            lost.append((f'model "{name}"', optimizer.changed_numbers(), "Use add_persistent."))
+            lost.append((f'model "{name}"', optimizer.changed_values(), "Use add_persistent."))
+            keep = "Set update rules before run(), and change only their hyperparam or enabled."
+            lost.append((f'the setup of optimizer "{name}"', optimizer.replaced_rules(), keep))
         if self.randomness.used_cudnn_dropout:
             lost.append(("cuDNN", ["the random state of dropout"], "Use ParallelUpdater."))
         for label, names, advice in lost:

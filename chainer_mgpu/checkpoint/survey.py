@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import datetime
+import dis
 import enum
 import functools
 import io
@@ -40,6 +41,8 @@ _NOT_STATE = (
 )  # fmt: skip
 _SHOWN_BY_REPR = (np.generic, numbers.Number, enum.Enum, datetime.date, datetime.timedelta, range)
 _STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
+_POSITION = {"_state", "_previous_epoch_detail", "order_sampler"}
+_PREFETCH = {*_POSITION, "serialize"}  # which is replaced during a save
 # Attributes that belong to one process, or that are saved another way.
 _SKIPPED: dict[Any, Collection[str]] = {
     extensions.PrintReport: {"_header"},
@@ -49,6 +52,9 @@ _SKIPPED: dict[Any, Collection[str]] = {
     chainer.Optimizer: {"t", "epoch"},
     training.Updater: {"_iterators", "_optimizers", "iteration"},
     chainer.dataset.Iterator: {"dataset"},
+    chainer.iterators.SerialIterator: _POSITION,
+    chainer.iterators.MultithreadIterator: {*_PREFETCH, "_next", "_next_state", "_pool"},
+    chainer.iterators.MultiprocessIterator: {*_PREFETCH, "_comm", "_prefetch_loop", "_finalized"},
 }
 _MAX_ITEMS = 200  # of a container that is not plain; a longer one is watched
 _ever_changing = itertools.count()
@@ -68,9 +74,18 @@ def has_own_serialize(target: Any) -> bool:
     return callable(method) and not getattr(method, "__module__", "").startswith("chainer.")
 
 
+def _inherits_our_serialize(kind: Any) -> bool:
+    """Our updater and iterator save their own state, but not what a subclass adds."""
+    if not issubclass(kind, (training.Updater, chainer.dataset.Iterator)):
+        return False
+    return getattr(kind.serialize, "__module__", "").startswith("chainer_mgpu.")
+
+
 def needs_survey(target: Any) -> bool:
     """False where the object's own ``serialize`` is trusted to be complete."""
-    return not has_own_serialize(target) or any(
+    if not has_own_serialize(target) or _inherits_our_serialize(type(target)):
+        return True
+    return any(
         kind.__module__.startswith(("chainer.training.extensions.", "chainer.training.triggers."))
         and "serialize" in vars(kind)
         for kind in type(target).__mro__
@@ -79,7 +94,19 @@ def needs_survey(target: Any) -> bool:
 
 @functools.cache
 def _skipped(kind: type) -> frozenset[str]:
-    return frozenset(n for base, names in _SKIPPED.items() if issubclass(kind, base) for n in names)
+    skipped = {n for base, names in _SKIPPED.items() if issubclass(kind, base) for n in names}
+    if _inherits_our_serialize(kind):
+        for base in kind.__mro__:
+            if base.__module__.startswith(("chainer.", "chainer_mgpu.")):
+                skipped.update(_assigned_names(base))
+    return frozenset(skipped)
+
+
+def _assigned_names(kind: type) -> Iterator[str]:
+    """The attributes that a class's own methods set. A list of them would go stale."""
+    for method in vars(kind).values():
+        if isinstance(method, types.FunctionType):
+            yield from (i.argval for i in dis.get_instructions(method) if i.opname == "STORE_ATTR")
 
 
 class Survey:

@@ -177,6 +177,29 @@ def test_repeating_a_command_with_a_source_keeps_the_work_since(tmp_path, source
     assert_same(second, Script().run_without_checkpointer(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("source", "moved", "rewritten"),
+    [
+        ("old", "project", False),
+        ("old", "source", False),
+        ("old/checkpoint_iter_4.ckpt", None, True),
+        ("old/checkpoint_iter_4.ckpt", "project", True),
+    ],
+)
+def test_a_source_that_was_moved_or_rewritten_is_the_same(tmp_path, source, moved, rewritten):
+    root = tmp_path / "project"
+    Script().run(root / "old", save_every=4, crash_at=4)
+    Script().run(root / "new", save_every=2, crash_at=8, load={"source": root / source})
+    if rewritten:
+        (root / source).write_bytes((root / "new/checkpoint_iter_6.ckpt").read_bytes())
+    if moved == "project":
+        root = root.rename(tmp_path / "renamed")
+    elif moved == "source":
+        source = (root / source).rename(root / "renamed").name
+    trainer = Script().run(root / "new", load={"source": root / source})
+    assert checkpointer_of(trainer).resumed_from == 8
+
+
 def test_rolling_back_sets_newer_files_aside(tmp_path):
     Script().run(tmp_path, save_every=4)
     load = {"source": tmp_path / "checkpoint_iter_4.ckpt"}
