@@ -34,7 +34,8 @@ class Settings(training.Extension):
 
     priority = training.PRIORITY_WRITER + 10  # refuses a wrong run before anything is overwritten
 
-    def __init__(self, settings: Mapping[str, Any], writes: bool) -> None:
+    def __init__(self, settings: Mapping[str, Any], defaulted: set[str], writes: bool) -> None:
+        self._defaulted = defaulted
         self._settings = json.loads(json.dumps(settings))
         self._saved = self._settings
         self._writes = writes
@@ -50,8 +51,23 @@ class Settings(training.Extension):
                     f"The checkpoint to resume in {trainer.out} has {key} {before}, but this run "
                     f"has {now}. Pass another --out to start afresh."
                 )
+        self._refuse_unasked_changes(trainer.out)
         if self._writes:
             outputs.write_json(Path(trainer.out, outputs.SETTINGS), self._settings)
+
+    def _refuse_unasked_changes(self, out: str) -> None:
+        saved, now = self._saved, self._settings
+        if "out" in self._defaulted and saved.get("data") != now["data"]:
+            raise InputError(
+                f"{out} holds a run on {saved.get('data')}, not on {now['data']}. Pass another "
+                f"--out to start afresh, or --out {out} if that data has only moved."
+            )
+        had_gpu, has_gpu = ("@cupy" in str(run.get("devices")) for run in (saved, now))
+        if "devices" in self._defaulted and had_gpu and not has_gpu:
+            raise InputError(
+                f"The run in {out} used a GPU, and now none is usable. Run `python -m chainer_mgpu "
+                "doctor` to find out why, or pass --devices cpu to go on without."
+            )
 
     def changes(self) -> list[str]:
         """The flags that differ from the resumed run's, each as ``--lr 0.1 -> 0.01``."""
@@ -132,6 +148,7 @@ class Models(training.Extension):
         self.key = key
         self.best: dict[str, Any] | None = None
         self._link = link
+        self._is_model_current = True
         self._schedule = schedule
         self._writes = writes
 
@@ -147,12 +164,24 @@ class Models(training.Extension):
     def __call__(self, trainer: training.Trainer) -> None:
         score = trainer.observation.get(self.key, math.nan)
         score = float(chainer.as_array(score) if isinstance(score, chainer.Variable) else score)
-        names = [outputs.MODEL]
-        if math.isfinite(score) and (self.best is None or score > self.best["score"]):
+        is_best = math.isfinite(score) and (self.best is None or score > self.best["score"])
+        if is_best and self._save(trainer, outputs.BEST_MODEL):
             self.best = {"key": self.key, "score": score, "iteration": trainer.updater.iteration}
-            names.append(outputs.BEST_MODEL)
-        for name in names if self._writes else ():
-            outputs.save_model(Path(trainer.out, name), self._link)
+        self._is_model_current = self._save(trainer, outputs.MODEL)
+
+    def ensure_model(self, trainer: training.Trainer) -> None:
+        """After the run, with its checkpoint safe: write ``model.npz`` if that failed, or raise."""
+        if not self._is_model_current:
+            outputs.save_model(Path(trainer.out, outputs.MODEL), self._link)
+
+    def _save(self, trainer: training.Trainer, name: str) -> bool:
+        try:
+            if self._writes:
+                outputs.save_model(Path(trainer.out, name), self._link)
+        except RunError as error:  # a file left open in a viewer must not end a long run
+            warnings.warn(str(error), MgpuWarning, stacklevel=1)
+            return False
+        return True
 
     def serialize(self, serializer: Any) -> None:
         self.best = _serialize_json(serializer, "best", self.best)

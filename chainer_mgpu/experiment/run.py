@@ -52,8 +52,12 @@ class Run:
                 f"--shares needs one positive number for each of the {len(self.devices)} devices, "
                 f"as in --shares {','.join('1' * len(self.devices))}."
             )
+        self._defaulted = {"out"} if args.out is None else set()
+        if all(flag is None for flag in (args.devices, args.gpu, args.gpu0)):
+            self._defaulted.add("devices")
         if args.out is None:
-            name = data_name if args.data is None else Path(args.data).resolve().stem
+            data = Path(args.data or data_name).resolve()
+            name = data_name if args.data is None else data.stem if data.is_file() else data.name
             args.out = str(Path("result", re.sub(r'[<>:"|?*]', "_", f"{name}-{args.model}")))
         if Path(args.out).is_file():
             raise InputError(f"--out {args.out} is a file. Name a folder.")
@@ -154,7 +158,9 @@ class Run:
             unit: What an example is called.
         """
         args, schedule = self.args, self._schedule
-        saved = records.Settings({**self._flags_in_effect(), **(settings or {})}, self.is_main)
+        saved = records.Settings(
+            {**self._flags_in_effect(), **(settings or {})}, self._defaulted, self.is_main
+        )
         self._models = records.Models(link, best, schedule, self.is_main)
 
         def introduce() -> str:
@@ -216,6 +222,7 @@ class Run:
         """Runs the trainer and says where the results are."""
         out = outputs.make_folder(self.args.out)
         trainer.run(show_loop_exception_msg=False)
+        self._models.ensure_model(trainer)
         iteration = trainer.updater.iteration
         has_trained = iteration > self._first_iteration  # if not, the checkpointer has said so
         if has_trained:

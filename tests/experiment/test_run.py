@@ -1,10 +1,12 @@
+import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.classification.pictures import QUICK, train, write_pictures, write_red_and_blue
-from tests.experiment.scripts import assert_same_model, read_json, run_script
+from tests.experiment.scripts import assert_same_model, call_script, read_json, run_script
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +100,36 @@ def test_two_ranks_share_the_batch_and_only_one_prints(data, tmp_path):
         (1, 2),
         (2, 4),
     ]
+
+
+def test_other_data_never_resumes_from_a_default_folder(data, tmp_path, monkeypatch, capsys):
+    def run(folder):
+        copy = shutil.copytree(data, tmp_path / folder)
+        return call_script("classifier/train.py", "--data", copy, *QUICK, "--iteration", 1)
+
+    monkeypatch.chdir(tmp_path)
+    assert (run("a/photos.v1"), run("a/photos.v2"), run("b/photos.v2")) == (0, 0, 2)
+    assert sorted(os.listdir("result")) == ["photos.v1-cnn", "photos.v2-cnn"]
+    assert "if that data has only moved" in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_be_written_costs_no_training(data, tmp_path, capsys):
+    (tmp_path / "model.npz").mkdir()
+    flags = ["--iteration", 2, "--val-interval", 1]
+    with mock.patch("time.sleep"):
+        assert train(data, tmp_path, *flags) == 1
+    assert "model.npz cannot be written" in capsys.readouterr().err.splitlines()[-1]
+    (tmp_path / "model.npz").rmdir()
+    assert train(data, tmp_path, *flags) == 0
+    assert "already" in "".join(capsys.readouterr())
+    assert (tmp_path / "model.npz").is_file()
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_does_not_go_on_on_the_cpu_unasked(data, tmp_path):
+    assert train(data, tmp_path, "--iteration", 1, "--devices", 0) == 0
+    flags = ["--data", data, "--out", tmp_path, "--model", "cnn", "--size", 16, "--workers", 0]
+    hidden = {"CUDA_VISIBLE_DEVICES": "-1"}
+    result = run_script("classifier/train.py", *flags, cwd=tmp_path, env=hidden)
+    assert result.returncode == 2
+    assert "--devices cpu" in result.stderr.splitlines()[-1]
