@@ -5,8 +5,9 @@ Names resolve on first use, so that the doctor and data workers start without Ch
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from chainer_mgpu._runtime.lazy_names import resolver
 
 if TYPE_CHECKING:
     from chainer_mgpu import classification, datasets, detection, mpi
@@ -46,21 +47,13 @@ _HOMES = {
     "Replicas": "parallel",
     "RunError": "errors",
     "StepTimes": "parallel",
+    "classification": "classification",
+    "datasets": "datasets",
+    "detection": "detection",
     "load_weights": "checkpoint",
+    "mpi": "mpi",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    except (ImportError, AttributeError):
-        from chainer_mgpu import doctor
-
-        doctor.require_chainer()  # names a broken Chainer that shadows the repaired one
-        raise
-    return getattr(module, name) if name in _HOMES else module
+__getattr__ = resolver(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -1,1 +1,1 @@
-"""Processes, shared memory and seeds for the other packages. Nothing here imports Chainer."""
+"""Processes, shared memory, seeds and lazy names. Nothing here imports Chainer."""

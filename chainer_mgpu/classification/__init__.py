@@ -5,8 +5,9 @@ Names resolve on first use, so that data workers prepare pictures without import
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from chainer_mgpu._runtime.lazy_names import resolver
 
 if TYPE_CHECKING:
     from chainer_mgpu.classification.evaluator import ClassificationEvaluator, logits_of
@@ -40,9 +41,4 @@ _HOMES = {
     "logits_of": "evaluator",
     "resize": "transform",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = resolver(__name__, _HOMES)

@@ -5,8 +5,9 @@ Names resolve on first use, so that data workers augment and encode without impo
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from chainer_mgpu._runtime.lazy_names import resolver
 
 if TYPE_CHECKING:
     from chainer_mgpu.detection.augmentation import Augmentation
@@ -45,9 +46,4 @@ _HOMES = {
     "load_pretrained": "weights",
     "multibox_loss": "loss",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = resolver(__name__, _HOMES)
