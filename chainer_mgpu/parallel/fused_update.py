@@ -23,7 +23,7 @@ from chainer_mgpu.parallel import transfer
 from chainer_mgpu.parallel.buckets import Bucket, fill_buckets, specs_of
 
 _MAX_ELEMENTS = 1 << 14  # above this, arithmetic costs more than the call
-_MIN_GROUP = 4
+_MIN_GROUP = 8  # below this, gathering costs more than the calls that it saves
 _RULES = frozenset(
     (
         optimizers.sgd.SGDRule,

@@ -63,21 +63,21 @@ class Inventory:
     Args:
         outputs: ``(id(link), name)`` of attributes in which forward is known to leave variables,
             such as ``Classifier.y``. They are no weights. The set grows, and outlives this object.
-        watch_arrays: Whether edits inside plain arrays matter, as they do when there are copies.
+        has_copies: Without any, edits inside arrays and in outputs concern nobody.
     """
 
-    def __init__(self, model: chainer.Link, outputs: set[tuple[int, str]], watch_arrays: bool):
+    def __init__(self, model: chainer.Link, outputs: set[tuple[int, str]], has_copies: bool):
         self.members = Members([], [], [])
         self.link_paths: list[str] = []
         self.variable_paths: list[str] = []
         self.is_stale = False  # the model has gained or lost members
         self.has_grown = False  # forward has registered parameters or persistent arrays
         self._outputs = outputs
-        self._watch_arrays = watch_arrays
+        self._has_copies = has_copies
         self._surveys: list[Survey | None] = []
         self._structures: list[tuple[Any, ...]] = []
         self._leftovers: dict[int, dict[str, list[int]]] = {}
-        self._written: set[int] = set()
+        self._holds_results: set[int] = set()
         self._edited: dict[Place, None] = {}
         self._collect(model, "", set(), {})
 
@@ -100,7 +100,7 @@ class Inventory:
         ]
         self._edited.clear()
         # A survey would keep the last step's graph alive while the next one is built.
-        for i in self._written:
+        for i in self._holds_results:
             if (survey := self._surveys[i]) is not None:
                 self._leftovers[i] = _plain_variables(survey)
                 self._surveys[i] = None
@@ -112,20 +112,24 @@ class Inventory:
             if before is not None and before.is_unchanged():
                 continue
             link = self.members.links[i]
-            after = Survey(link, self._watch_arrays)
+            after = self._survey(link)
             old = self._leftovers.pop(i) if before is None else _plain_variables(before)
             new = _plain_variables(after)
             self._outputs.update((id(link), n) for n in {*old, *new} if old.get(n) != new.get(n))
             # Persistent numbers, such as BatchNorm's N, are the first replica's everywhere.
             self._edited.update(dict.fromkeys((i, name) for name in sorted(link._persistent)))
-            self._written.add(i)
+            (self._holds_results.add if new else self._holds_results.discard)(i)
             registered = self._structures[i][0]
             self._survey_again(i, after)
             self.has_grown |= self._structures[i][0] != registered
 
+    def _survey(self, link: chainer.Link) -> Survey:
+        names = () if self._has_copies else vars(link)
+        return Survey(link, self._has_copies, [n for n in names if (id(link), n) in self._outputs])
+
     def _survey_again(self, i: int, survey: Survey | None = None) -> None:
         link = self.members.links[i]
-        self._surveys[i] = survey = survey or Survey(link, self._watch_arrays)
+        self._surveys[i] = survey = survey or self._survey(link)
         structure = self._structure(link, survey)
         self.is_stale |= structure != self._structures[i]
         self._structures[i] = structure
@@ -151,14 +155,14 @@ class Inventory:
         self, link: chainer.Link, path: str, seen: set[int], shared: dict[int, list[Place]]
     ) -> None:
         index = len(self.members.links)
-        survey = Survey(link, self._watch_arrays)
+        survey = self._survey(link)
         seen.add(id(link))
         self.members.links.append(link)
         self.link_paths.append(path)
         self._surveys.append(survey)
         self._structures.append(self._structure(link, survey))
         if any(map(_is_plain_variable, (m for ms in survey.members().values() for m in ms))):
-            self._written.add(index)
+            self._holds_results.add(index)
         for name in _persistent_names(link):
             places = shared.setdefault(id(vars(link)[name]), [])
             if not places:

@@ -8,7 +8,7 @@ import logging
 import operator
 import types
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -34,7 +34,9 @@ MAX_DEPTH = 5
 MAX_ITEMS = 100_000
 MAX_ARRAY_BYTES = 1 << 20
 
-_ATOMS = frozenset((type(None), bool, int, float, str, bytes, chainer.backend.CpuDevice))
+_ATOMS = frozenset(
+    (type(None), bool, int, float, str, bytes, types.FunctionType, chainer.backend.CpuDevice)
+)
 
 
 class _Contents:
@@ -89,19 +91,34 @@ class Watched:
                         self._visit(item, depth - 1, seen)
 
 
-class Survey:
-    """The instance attributes of one link at one moment."""
+class _SomeValues:
+    """A live view of a part of a dictionary."""
 
-    def __init__(self, link: chainer.Link, watch_arrays: bool) -> None:
+    def __init__(self, source: dict[str, Any], names: list[str]) -> None:
+        self._source = source
+        self._names = names
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._source.get, self._names)
+
+
+class Survey:
+    """The instance attributes of one link at one moment, but for the values of ``ignored``."""
+
+    def __init__(self, link: chainer.Link, watch_arrays: bool, ignored: Collection[str]) -> None:
         self._live = vars(link)
-        self._values = dict(self._live)
+        self._ignored = ignored
+        self._values = {name: value for name, value in self._live.items() if name not in ignored}
+        own: list[Iterable[Any]] = [self._live.values()]
+        if ignored:
+            own = [self._live.keys(), _SomeValues(self._live, list(self._values))]
         self._attributes = {
             name: Watched(value, watch_arrays and name not in link._persistent)
             for name, value in self._values.items()
             if type(value) not in _ATOMS
         }
         parts = [attribute.contents for attribute in self._attributes.values()]
-        self._all = _Contents([self._live.values(), *(v for p in parts for v in p.views)], [])
+        self._all = _Contents([*own, *(v for p in parts for v in p.views)], [])
         self._all.arrays = [array for part in parts for array in part.arrays]
         self._all.marks = [mark for part in parts for mark in part.marks]
         self.is_unchanged = self._all.is_unchanged
@@ -114,7 +131,7 @@ class Survey:
         """Attributes that were set, edited inside or deleted."""
         names = [name for name in self._values if name not in self._live]
         for name, value in self._live.items():
-            if (
+            if name not in self._ignored and (
                 name not in self._values
                 or self._values[name] is not value
                 or (name in self._attributes and not self._attributes[name].contents.is_unchanged())

@@ -1,0 +1,8 @@
+import pytest
+
+from chainer_mgpu.parallel import fused_update
+
+
+@pytest.fixture(autouse=True)
+def small_models_are_fused_too(monkeypatch):
+    monkeypatch.setattr(fused_update, "_MIN_GROUP", 2)
