@@ -76,12 +76,16 @@ def _check_hidden_cards(n_visible: int) -> Finding | None:
         return None
     n_cards = int(count)
     if sys.platform == "win32":
-        command = "set CUDA_VISIBLE_DEVICES=   (and delete it under Edit environment variables)"
+        # Last on the line, and quoted: cmd takes whatever follows the sign as the value.
+        fix = (
+            "delete it under Edit environment variables. For this window, run "
+            '`$env:CUDA_VISIBLE_DEVICES=$null` in PowerShell; in cmd: set "CUDA_VISIBLE_DEVICES="'
+        )
     else:
-        command = "unset CUDA_VISIBLE_DEVICES"
+        fix = "run: unset CUDA_VISIBLE_DEVICES"
     return Finding(
         Status.WARN if n_visible else Status.FAIL,
         "GPU",
         f"CUDA_VISIBLE_DEVICES={value!r} hides {n_cards - n_visible} of {n_cards} cards.",
-        f"To use all, run: {command}",
+        f"To use all, {fix}",
     )
