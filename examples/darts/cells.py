@@ -48,7 +48,7 @@ class Network(chainer.Chain):
         # Outside init_scope, so the optimizer of the weights leaves it alone. Replicas finds it.
         self.architecture = chainer.Link()
         self.architecture.add_param("alpha", (len(EDGES), len(OPERATIONS)), initializer=0)
-        self.drop_path_rate = 0.0
+        self.add_persistent("drop_path_rate", 0.0)  # a plain attribute, but for being saved
 
     def forward(self, imgs, chances):
         mixes = F.softmax(self.architecture.alpha)
