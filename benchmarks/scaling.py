@@ -26,47 +26,51 @@ from chainercv.links import SSD300
 import chainer_mgpu as mgpu
 from chainer_mgpu.parallel import buckets, reduction
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+CEILING = "two unconnected StandardUpdaters"
 RANK = [sys.executable, workloads.__file__]
 
 
-def chainer_speedups(name, n_rounds, n_steps, with_two=True):
+def chainer_speedups(name, n_rounds, titles):
+    """Seconds a step and speed-up, by contender."""
     contenders = {
-        "StandardUpdater": (1, training.StandardUpdater, {}),
         "ours, one replica": (1, mgpu.ParallelUpdater, {"devices": "cpu"}),
+        "Chainer's ParallelUpdater": (
+            2,
+            training.ParallelUpdater,
+            {"devices": {"main": -1, "b": -1}},
+        ),
+        "ours, threads": (2, mgpu.ParallelUpdater, {"devices": "cpu,cpu"}),
+        "ours, processes": (2, mgpu.ParallelUpdater, {"devices": "cpu,cpu", "workers": "process"}),
     }
-    if with_two:
-        contenders |= {
-            "Chainer's ParallelUpdater": (
-                2,
-                training.ParallelUpdater,
-                {"devices": {"main": -1, "b": -1}},
-            ),
-            "ours, threads": (2, mgpu.ParallelUpdater, {"devices": "cpu,cpu"}),
-            "ours, processes": (
-                2,
-                mgpu.ParallelUpdater,
-                {"devices": "cpu,cpu", "workers": "process"},
-            ),
-        }
-    updaters = {
-        title: workloads.chainer_updater(name, n, kind, **options)
-        for title, (n, kind, options) in contenders.items()
-    }
-    times = {title: [] for title in updaters}
-    for _ in range(n_rounds):  # in turns, to even out a drifting machine
-        for title, updater in updaters.items():
-            times[title] += workloads.laps(updater.update, n_steps)[1:]
+    standard = workloads.chainer_updater(name, 1, training.StandardUpdater)
+    updaters, n_replicas = {"StandardUpdater": standard}, {"StandardUpdater": 1}
+    for title in titles:
+        if title == CEILING:
+            n_replicas[title], updaters[title] = 2, workloads.Unconnected(name, standard)
+        else:
+            n_replicas[title], kind, options = contenders[title]
+            updaters[title] = workloads.chainer_updater(name, n_replicas[title], kind, **options)
+    # One step each in turn, compared within the turn, so that a drifting machine cancels out.
+    rounds = [
+        {title: workloads.laps(updater.update, 1)[0] for title, updater in updaters.items()}
+        for _ in range(n_rounds + 2)
+    ][2:]
     for updater in updaters.values():
         updater.finalize()
-    base = statistics.median(times["StandardUpdater"])
-    medians = {title: statistics.median(laps) for title, laps in times.items()}
-    return {title: (lap, contenders[title][0] * base / lap) for title, lap in medians.items()}
+    return {
+        title: (
+            statistics.median(row[title] for row in rounds),
+            statistics.median(n * row["StandardUpdater"] / row[title] for row in rounds),
+        )
+        for title, n in n_replicas.items()
+    }
 
 
 def output_of(*commands):
     env = (
-        os.environ | ONE_THREAD | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+        os.environ
+        | workloads.ONE_THREAD
+        | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     )
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=env) for command in commands]
     return json.loads(b"".join(rank.communicate(timeout=600)[0] for rank in ranks))
@@ -158,13 +162,14 @@ def main():
     args = parser.parse_args()
     threadpoolctl.threadpool_limits(1)
 
-    conv = chainer_speedups("conv", 12, 6)
+    quick = ["ours, one replica", CEILING, "ours, processes"]
+    conv = chainer_speedups("conv", 60, [*quick, "ours, threads", "Chainer's ParallelUpdater"])
     one, both = output_of(["mpiexec", "-n", "2", *RANK, "mpi_rank"])
     conv["ours, two MPI ranks"] = both, 2 * one / both
     one, both = on_gloo("ddp_rank")
     conv["PyTorch DDP on Gloo"] = both, 2 * one / both
-    tables = {"Conv net": conv, "5,000 tiny links": chainer_speedups("tiny", 4, 4)}
-    for title, table in (tables | {"MLP": chainer_speedups("mlp", 20, 11, False)}).items():
+    tables = {"Conv net": conv, "5,000 tiny links": chainer_speedups("tiny", 11, quick)}
+    for title, table in (tables | {"MLP": chainer_speedups("mlp", 300, quick[:1])}).items():
         print(title)
         for name, (seconds, speedup) in table.items():
             print(f"  {name:<42}{seconds * 1e3:8.1f} ms {speedup:6.2f}x")

@@ -7,8 +7,9 @@ import time
 
 import numpy as np
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 N_TINY_LINKS = 5000
-BATCH = {"conv": 64, "tiny": 8, "mlp": 100}
+BATCH = {"conv": 32, "tiny": 8, "mlp": 100}
 SHAPE = {"conv": (3, 32, 32), "tiny": (4,), "mlp": (784,)}
 
 
@@ -84,7 +85,7 @@ def laps(step, n):
     return times
 
 
-def alternate(alone, together, is_first, barrier, n_rounds=10, n_steps=10):
+def alternate(alone, together, is_first, barrier, n_rounds=12, n_steps=5):
     """Median seconds of a step on one process and on all. Turns even out a drifting machine."""
     one, both = [], []
     for _ in range(n_rounds):
@@ -94,6 +95,33 @@ def alternate(alone, together, is_first, barrier, n_rounds=10, n_steps=10):
         both += laps(together, n_steps)[1:]
     if is_first:
         print(json.dumps([statistics.median(one), statistics.median(both)]))
+
+
+def step_on_request(connection, name):
+    import chainer
+
+    updater = chainer_updater(name, 1, chainer.training.StandardUpdater)
+    while True:
+        connection.recv()
+        connection.send(updater.update())
+
+
+class Unconnected:
+    """Two StandardUpdaters in two processes that exchange nothing: all these cores can give."""
+
+    def __init__(self, name, own):
+        from chainer_mgpu._runtime.spawn import Worker
+
+        self._own = own
+        self._worker = Worker(step_on_request, name, name="the second updater", env=ONE_THREAD)
+
+    def update(self):
+        self._worker.send(None)
+        self._own.update()
+        self._worker.recv()
+
+    def finalize(self):
+        self._worker.close()
 
 
 def ddp_rank(rank, store):
