@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 
 from chainer_mgpu.detection.shapes import write_shapes
 
-from ..experiment.scripts import assert_same_model, call_script, read_json
+from ..experiment.scripts import assert_same_model, call_script, read_json, run_script
 
 QUICK = ["--size", 64, "--batchsize", 4, "--workers", "thread,0"]
 
@@ -131,3 +131,11 @@ def test_every_script_runs_on_two_gpus_with_no_peer_copy(data, tmp_path):
         counters = cuda_on_cpu.counters()[device]
         assert counters["kernel_launches"] > 0
         assert counters["peer_bytes"] == 0
+
+
+def test_two_ranks_train_and_validate_as_one_job(data, tmp_path):
+    flags = ["--data", data, "--model", "ssd-tiny", *QUICK, "--iteration", 2, "--devices", "cpu"]
+    done = run_script("ssd/train.py", *flags, "--out", tmp_path, "--mpi", cwd=tmp_path, ranks=2)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Finished at iteration 2") == 1
+    assert "validation/main/map" in read_json(tmp_path / "log")[-1]
