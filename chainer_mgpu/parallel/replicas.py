@@ -151,9 +151,12 @@ class Replicas:
 
     def close(self) -> None:
         """End the workers and free the buckets. A later call starts them again."""
-        if self._crew.given_copies and self._crew.is_running:
-            self.map(_nothing, [])  # leave the user's own copies with the final weights
-        self._crew.restart(self._crew.recurrent_states())
+        try:
+            if self._crew.given_copies and self._crew.is_running:
+                self.map(_nothing, [])  # leave the user's own copies with the final weights
+            self._crew.restart(self._crew.recurrent_states())
+        finally:
+            self._crew.close()
 
     def __enter__(self) -> Replicas:
         return self
