@@ -209,4 +209,10 @@ REPAIRS = (
         "for output in self._outputs:",
         "    visitor.visit_variable(output)",
     ),
+    Repair(
+        "On Windows, OpenCV cannot open a path with non-ASCII characters.",
+        "chainercv/utils/image/read_image.py",
+        r"cv2\.imread\(file, color_option\)",
+        "cv2.imdecode(np.fromfile(file, np.uint8), color_option)",
+    ),
 )
