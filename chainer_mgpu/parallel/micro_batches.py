@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from chainer.backend import Device
-
-from chainer_mgpu.parallel import recurrent, transfer
-from chainer_mgpu.parallel.buckets import Layout
+from chainer_mgpu.parallel import recurrent
 from chainer_mgpu.parallel.guards import Forbid
 from chainer_mgpu.parallel.inventory import Members
+from chainer_mgpu.parallel.persistents import Persistents
 
 _CARRIES_STATE = (
     "a recurrent link would hand its state from one micro-batch to the next, whose examples are "
@@ -22,13 +19,12 @@ _CARRIES_STATE = (
 class MicroBatches:
     """Each starts from the step's persistents, and their results are averaged by examples."""
 
-    def __init__(self, members: Members, layout: Layout, device: Device, n_examples: int) -> None:
+    def __init__(self, members: Members, persistents: Persistents, n_examples: int) -> None:
         self._members = members
-        self._buckets = layout.persistents
-        self._device = device
+        self._persistents = persistents
         self._n_examples = n_examples
         self._n_done = 0
-        self._starts = self._gather()
+        self._starts = self._persistents.read()
         self._ends = [start.copy() for start in self._starts]
 
     @contextlib.contextmanager
@@ -36,8 +32,10 @@ class MicroBatches:
         carried = recurrent.arrays(self._members) if self._n_done else []
         with Forbid("state", carried, _CARRIES_STATE) if carried else contextlib.nullcontext():
             yield
-        xp, share = self._device.xp, n_examples / self._n_examples
-        for start, end, flat in zip(self._starts, self._ends, self._gather(), strict=True):
+        xp, share = self._persistents.device.xp, n_examples / self._n_examples
+        for start, end, flat in zip(
+            self._starts, self._ends, self._persistents.read(), strict=True
+        ):
             if flat.dtype.kind == "f":
                 moved = flat != start  # a constant may be infinite
                 end += (xp.where(moved, flat, 0) - xp.where(moved, start, 0)) * share
@@ -45,10 +43,4 @@ class MicroBatches:
                 end[...] = flat
         self._n_done += n_examples
         flats = self._ends if self._n_done == self._n_examples else self._starts
-        arrays = self._members.arrays()
-        for bucket, flat in zip(self._buckets, flats, strict=True):
-            transfer.scatter(bucket, flat, bucket.pick(arrays))
-
-    def _gather(self) -> list[Any]:
-        arrays = self._members.arrays()
-        return [transfer.gather(b, b.pick(arrays), self._device) for b in self._buckets]
+        self._persistents.write(flats)

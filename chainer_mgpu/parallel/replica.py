@@ -21,6 +21,7 @@ from chainer_mgpu.parallel.devices import is_gpu
 from chainer_mgpu.parallel.inventory import Members
 from chainer_mgpu.parallel.micro_batches import MicroBatches
 from chainer_mgpu.parallel.overlap import Overlap
+from chainer_mgpu.parallel.persistents import Persistents
 from chainer_mgpu.parallel.randomness import Generators
 from chainer_mgpu.parallel.reports import PendingReport, Report
 from chainer_mgpu.parallel.sharding import Piece
@@ -75,6 +76,7 @@ class Replica:
         self.device = device
         self.members = members
         self.layout = layout
+        self.persistents = Persistents(members, layout, device)
         self.reporter: chainer.Reporter | None = None
         self.unmerged: dict[str, Any] = {}  # reported values that are no scalars
         self.creators: dict[str, Any] = {}  # of reported variables, for DumpGraph
@@ -108,7 +110,7 @@ class Replica:
                 self._train(job, pieces[0], exchange, accumulate=False)
             elif pieces:
                 n_examples = sum(len(piece.examples) for piece in pieces)
-                micro_batches = MicroBatches(self.members, self.layout, self.device, n_examples)
+                micro_batches = MicroBatches(self.members, self.persistents, n_examples)
                 for piece in pieces:
                     with micro_batches.running(len(piece.examples)):
                         self._train(job, piece, exchange, accumulate=True)

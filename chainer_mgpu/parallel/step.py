@@ -15,14 +15,14 @@ import numpy as np
 from chainer.backend import Device
 
 from chainer_mgpu.errors import InputError, MgpuError, RunError
-from chainer_mgpu.parallel import gradients, lazy, reports, sharding, transfer
+from chainer_mgpu.parallel import gradients, lazy, reports, sharding
 from chainer_mgpu.parallel.crew import Crew
 from chainer_mgpu.parallel.devices import describe
 from chainer_mgpu.parallel.failures import Failure, NeedsInitialising, OutOfMemory
+from chainer_mgpu.parallel.persistents import Persistents
 from chainer_mgpu.parallel.ranks import Ranks
 from chainer_mgpu.parallel.replica import Job, Outcome
 from chainer_mgpu.parallel.sharding import Piece, ShardWeight
-from chainer_mgpu.parallel.team import Team
 
 _MAX_INITIALISATIONS = 50  # a random branch may take several dry runs to come up
 _KEEPS_GROWING = (
@@ -63,7 +63,7 @@ class Stepper:
         self._ranks = ranks
         self._has_run = False
         self._can_retry = True
-        self._saved: list[tuple[Any, Any]] = []
+        self._saved: tuple[Persistents, list[Any]] | None = None
 
     def run(self, job: Job, batch: Batch) -> StepResult:
         self._crew.mode.begin_step()
@@ -81,7 +81,7 @@ class Stepper:
                     raise InputError(_KEEPS_GROWING)
                 self._initialise(job, batch)
                 self._has_run, must_initialise = True, False
-            self._can_retry, self._saved = True, []
+            self._can_retry, self._saved = True, None
             try:
                 return self._attempt(job, batch, shards, total)
             except NeedsInitialising:
@@ -135,7 +135,7 @@ class Stepper:
             for shard in shards
         ]
         with self._crew.round() as (team, edits, _):
-            self._save_persistents(team)
+            self._saved = team.first.persistents, team.first.persistents.read()
             outcomes = team.compute(job, shards, edits, loads_state=True)
             team.inventory.after_forward()
             if team.inventory.has_grown and not (team.is_alone() and len(shards[0]) == 1):
@@ -204,19 +204,12 @@ class Stepper:
         print(f"{note} in {purpose}.", file=sys.stderr)
         return size
 
-    def _save_persistents(self, team: Team) -> None:
-        arrays = team.first.members.arrays() if team.layout.persistents else []
-        self._members = team.first.members
-        self._saved = [
-            (bucket, transfer.gather(bucket, bucket.pick(arrays), self._devices[0]))
-            for bucket in team.layout.persistents
-        ]
-
     def _restore_persistents(self) -> None:
         """Take a discarded forward pass out of the running statistics."""
-        with chainer.using_device(self._devices[0]):
-            for bucket, flat in self._saved:
-                transfer.scatter(bucket, flat, bucket.pick(self._members.arrays()))
+        if self._saved is not None:
+            persistents, flats = self._saved
+            with chainer.using_device(persistents.device):
+                persistents.write(flats)
 
     def _not_finite(self, ranks: list[list[Outcome]]) -> RunError:
         rank, index, loss = next(
