@@ -1,13 +1,7 @@
-"""The networks of scaling.py, in Chainer and in PyTorch, and the ranks that it starts."""
-
-import json
-import statistics
-import sys
-import time
+"""The networks of scaling.py, in Chainer and in PyTorch."""
 
 import numpy as np
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 N_TINY_LINKS = 5000
 BATCH = {"conv": 32, "tiny": 8, "mlp": 100}
 SHAPE = {"conv": (3, 32, 32), "tiny": (4,), "mlp": (784,)}
@@ -74,91 +68,3 @@ def torch_step(distributed):
         optimizer.step()
 
     return step
-
-
-def laps(step, n):
-    times = []
-    for _ in range(n):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def alternate(alone, together, is_first, barrier, n_rounds=12, n_steps=5):
-    """Median seconds of a step on one process and on all. Turns even out a drifting machine."""
-    one, both = [], []
-    for _ in range(n_rounds):
-        if is_first:
-            one += laps(alone, n_steps)[1:]
-        barrier()
-        both += laps(together, n_steps)[1:]
-    if is_first:
-        print(json.dumps([statistics.median(one), statistics.median(both)]))
-
-
-def step_on_request(connection, name):
-    import chainer
-
-    updater = chainer_updater(name, 1, chainer.training.StandardUpdater)
-    while True:
-        connection.recv()
-        connection.send(updater.update())
-
-
-class Unconnected:
-    """Two StandardUpdaters in two processes that exchange nothing: all these cores can give."""
-
-    def __init__(self, name, own):
-        from chainer_mgpu._runtime.spawn import Worker
-
-        self._own = own
-        self._worker = Worker(step_on_request, name, name="the second updater", env=ONE_THREAD)
-
-    def update(self):
-        self._worker.send(None)
-        self._own.update()
-        self._worker.recv()
-
-    def finalize(self):
-        self._worker.close()
-
-
-def ddp_rank(rank, store):
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
-    alternate(torch_step(False), torch_step(True), rank == "0", dist.barrier)
-    dist.destroy_process_group()
-
-
-def mpi_rank():
-    import chainer
-
-    import chainer_mgpu as mgpu
-
-    def sleeping_barrier():  # MPI's own spins, which would slow the rank that is being timed
-        request = comm.Ibarrier()
-        while not request.Test():
-            time.sleep(0.002)
-
-    comm = mgpu.mpi.world()
-    alone = chainer_updater("conv", 1, chainer.training.StandardUpdater)
-    together = chainer_updater("conv", 1, mgpu.ParallelUpdater, comm=comm)
-    alternate(alone.update, together.update, comm.rank == 0, sleeping_barrier)
-
-
-def gloo_rank(rank, store, n_elements):
-    import torch
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
-    flat = torch.zeros(int(n_elements))
-    times = laps(lambda: dist.all_reduce(flat), 22)[2:]
-    if rank == "0":
-        print(json.dumps(statistics.median(times)))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
