@@ -1,19 +1,14 @@
-import importlib.util
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+from ..mpiexec import on_ranks
 
 
-@pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs MPI")
 def test_two_ranks_with_and_without_a_shared_disk(tmp_path):
-    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "mpi4py", "-m", f"{__package__}.mpi_ranks"]
+    command = [sys.executable, "-m", "mpi4py", "-m", f"{__package__}.mpi_ranks", str(tmp_path)]
     result = subprocess.run(
-        [*command, str(tmp_path)],
+        on_ranks(2, command),
         cwd=Path(__file__).parents[2],
         stdin=subprocess.DEVNULL,
         capture_output=True,

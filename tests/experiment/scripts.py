@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +10,16 @@ from unittest import mock
 
 import chainer
 import numpy as np
-import pytest
+
+from ..mpiexec import on_ranks
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 def run_script(script, *flags, cwd, env=None, ranks=None):
     command = [sys.executable, str(EXAMPLES / script), *map(str, flags)]
-    if ranks:
-        pytest.importorskip("mpi4py")
-        mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which(
-            "mpiexec"
-        )
-        if mpiexec is None:
-            pytest.skip("needs mpiexec")
-        command = [mpiexec, "-n", str(ranks), *command]
     return subprocess.run(
-        command,
+        on_ranks(ranks, command) if ranks else command,
         cwd=cwd,
         env={**os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,

@@ -1,5 +1,4 @@
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -10,17 +9,16 @@ import pytest
 
 import chainer_mgpu as mgpu
 
+from ..mpiexec import on_ranks
 from .harness import assert_close
 
-MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
-needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
 DEVICES = ["cpu,cpu/cpu,cpu", pytest.param("1,0/2,3", marks=pytest.mark.gpu(4))]
 
 
 def launch(job, devices, out, **env):
-    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "tests.parallel.on_ranks", job, devices]
+    command = [sys.executable, "-m", "tests.parallel.on_ranks", job, devices, str(out)]
     return subprocess.run(
-        [*command, str(out)],
+        on_ranks(2, command),
         cwd=Path(__file__).parents[2],
         env=os.environ | env,
         stdin=subprocess.DEVNULL,
@@ -30,28 +28,24 @@ def launch(job, devices, out, **env):
     )
 
 
-@needs_mpi
 @pytest.mark.parametrize("devices", DEVICES)
 def test_two_ranks_of_two_replicas_equal_one_device(devices, tmp_path):
     done = launch("equal", devices, tmp_path)
     assert done.returncode == 0, done.stderr
 
 
-@needs_mpi
 def test_different_models_are_refused(tmp_path):
     done = launch("mismatch", "cpu/cpu", tmp_path)
     assert done.returncode != 0
     assert "/W is float32 (3, 4) on rank 0, float32 (4, 4) on rank 1" in done.stderr
 
 
-@needs_mpi
 def test_a_device_missing_on_one_rank_ends_the_job(tmp_path):
     done = launch("mismatch", "cpu/99", tmp_path)
     assert done.returncode != 0
     assert "Rank 1 of 2" in done.stderr
 
 
-@needs_mpi
 def test_a_failing_rank_ends_the_job_and_says_where_and_why(tmp_path):
     done = launch("fail", "cpu/cpu", tmp_path)
     assert done.returncode != 0
@@ -59,7 +53,6 @@ def test_a_failing_rank_ends_the_job_and_says_where_and_why(tmp_path):
     assert "Replica 0 on CPU failed: ValueError: boom" in done.stderr
 
 
-@needs_mpi
 @pytest.mark.parametrize("devices", DEVICES)
 def test_a_killed_job_ends_like_an_unbroken_one(devices, tmp_path):
     def final(folder, rank):
