@@ -16,11 +16,17 @@ from dataclasses import dataclass
 
 from scaling_turns import Contender, one_launch
 
-CONTENDERS = {
+ALONE = {
     "StandardUpdater": Contender("standard"),
     "ours, one replica": Contender("one_replica"),
+}
+IN_PROCESSES = {
     "two StandardUpdaters in lockstep": Contender("standard_in_lockstep", 2, "mpi"),
     "ours, processes": Contender("processes", 2),
+}
+CONTENDERS = {
+    **ALONE,
+    **IN_PROCESSES,
     "ours, threads": Contender("threads", 2),
     "ours, two MPI ranks": Contender("mpi", 2, "mpi"),
     "Chainer's ParallelUpdater": Contender("stock_parallel", 2),
@@ -32,15 +38,15 @@ CONTENDERS = {
 @dataclass
 class Race:
     title: str
-    n_contenders: int  # from the top of CONTENDERS
+    contenders: dict[str, Contender]
     n_turns: int
     n_steps: int
 
 
 RACES = {
-    "conv": Race("Conv net", 9, n_turns=12, n_steps=3),
-    "tiny": Race("5,000 tiny links", 4, n_turns=1, n_steps=3),
-    "mlp": Race("MLP", 2, n_turns=30, n_steps=5),
+    "conv": Race("Conv net", CONTENDERS, n_turns=12, n_steps=3),
+    "tiny": Race("5,000 tiny links", ALONE | IN_PROCESSES, n_turns=1, n_steps=3),
+    "mlp": Race("MLP", ALONE, n_turns=30, n_steps=5),
 }
 
 
@@ -51,14 +57,13 @@ def mean_and_error(values):
 def run(net, n_launches):
     """Prints the net's table. Returns each contender's speed-up in every launch."""
     race, order = RACES[net], random.Random(0)
-    contenders = dict(list(CONTENDERS.items())[: race.n_contenders])
     launches = [
-        one_launch(contenders.values(), net, race.n_turns, race.n_steps, order)
+        one_launch(race.contenders.values(), net, race.n_turns, race.n_steps, order)
         for _ in range(n_launches)
     ]
     print(race.title)
     speedups = {}
-    for name, who in contenders.items():
+    for name, who in race.contenders.items():
         speedups[name] = [who.n_replicas * row[who.baseline] / row[who.kind] for row in launches]
         seconds = statistics.mean(row[who.kind] for row in launches)
         mean, error = mean_and_error(speedups[name])
