@@ -20,8 +20,16 @@ from chainer_mgpu.detection import shapes as detection_shapes
 from tests.experiment.scripts import EXAMPLES
 from tests.released import runs, surface
 
-MODULES = ["", ".classification", ".datasets", ".detection", ".experiment", ".mpi", ".pretrained"]
-ERRORS = ["InputError", "MgpuError", "MgpuWarning", "RunError"]
+MODULES = [
+    "classification",
+    "datasets",
+    "detection",
+    "experiment",
+    "inference",
+    "mpi",
+    "pretrained",
+]
+ERRORS = ["DivergenceError", "InputError", "MgpuError", "MgpuWarning", "RunError"]
 
 
 def pack(folder, archive):
@@ -36,8 +44,8 @@ def pack(folder, archive):
 
 def list_names():
     names = {f"chainer_mgpu.errors.{name}" for name in ERRORS}
-    for suffix in MODULES:
-        module = pkgutil.resolve_name(f"chainer_mgpu{suffix}")
+    for name in ["chainer_mgpu", *(f"chainer_mgpu.{name}" for name in MODULES)]:
+        module = pkgutil.resolve_name(name)
         names |= {f"{module.__name__}.{name}" for name in module.__all__}
     for script in EXAMPLES.glob("*/*.py"):
         names |= surface.imports_of(script)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.experiment.scripts import EXAMPLES, call_script, read_json
+from tests.experiment.scripts import call_script, read_json
 
 OUT = Path("out")
 TRAIN = {
@@ -31,8 +31,7 @@ def train(examples, task):
 
 def evaluate(examples, task, *flags):
     _infer(examples / task / "eval.py", *flags)
-    is_current = examples == EXAMPLES  # the released scripts keep no folder for --best
-    folder = "eval-val-best" if is_current and "--best" in flags else "eval-val"
+    folder = "eval-val-best" if "--best" in flags else "eval-val"
     metrics = read_json(OUT / folder / "metrics.json")
     for mistake in metrics.get("mistakes", []):
         mistake["path"] = Path(mistake["path"]).name

@@ -1,13 +1,16 @@
-"""What version 0.1.0 wrote still opens, and what was written against it still runs.
+"""What each release wrote still opens, and what was written against the latest still runs.
 
-``0.1.0/`` was made by ``python -m tests.released.freeze tests/released/0.1.0`` on the package and
-the examples of commit 7d0c108. It is never made again. It holds:
+Each folder was made by ``python -m tests.released.freeze FOLDER`` on that release, and is never
+made again: ``0.1.0`` on commit 7d0c108, and ``0.2.0`` on a3a865f. Each holds:
 
-- ``examples.tar.xz``: that commit's ``examples/``, which users have copied.
 - ``ssd.tar.xz``, ``classifier.tar.xz``: output folders of the commands in ``runs.py``, on generated
   shapes, interrupted with Ctrl-C.
 - ``ssd.json``, ``classifier.json``: what that commit evaluated and predicted from each folder, and
   the log and some of the weights that it reached on resuming it.
+
+The latest also holds:
+
+- ``examples.tar.xz``: that commit's ``examples/``, which users have copied.
 - ``names.json``: each name of ``docs/api.rst`` and each that the examples use, with its parameters.
 """
 
@@ -23,14 +26,15 @@ from chainer_mgpu import MgpuWarning
 from tests.experiment.scripts import EXAMPLES, call_script, read_json, run_script
 from tests.released import runs, surface
 
-FROZEN = Path(__file__).parent / "0.1.0"
-NEW_DEFAULTS = {"overlap": "True"}  # it changes the speed alone
+RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0")]
+LATEST = RELEASES[-1]
+NEW_DEFAULTS = {}  # by parameter; the changelog has each
 
 
 @pytest.fixture(scope="module")
 def released_examples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(FROZEN / "examples.tar.xz", folder)
+    shutil.unpack_archive(LATEST / "examples.tar.xz", folder)
     return folder / "examples"
 
 
@@ -39,17 +43,22 @@ def examples(request, released_examples):
     return released_examples if request.param == "released" else EXAMPLES
 
 
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
 @pytest.fixture(params=list(runs.TRAIN))
-def task(request, tmp_path, monkeypatch):
+def task(request, release, tmp_path, monkeypatch):
     """The name of a frozen run, whose output folder is unpacked in the current folder."""
-    shutil.unpack_archive(FROZEN / f"{request.param}.tar.xz", tmp_path)
+    shutil.unpack_archive(release / f"{request.param}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     return request.param
 
 
 @pytest.fixture
-def expected(task):
-    return read_json(FROZEN / f"{task}.json")
+def expected(release, task):
+    return read_json(release / f"{task}.json")
 
 
 def assert_holds(found, expected, where="the result"):
@@ -148,7 +157,7 @@ def accepts_the_same_calls(now, released):
 
 def test_every_released_name_takes_the_arguments_that_it_took():
     changed = {}
-    for name, released in read_json(FROZEN / "names.json").items():
+    for name, released in read_json(LATEST / "names.json").items():
         now = surface.parameters_of(name)  # raises for a name that is gone
         if released is None:
             continue
