@@ -43,8 +43,8 @@ def test_an_example_uses_only_documented_names(script):
 
 def test_a_deep_import_would_be_noticed(tmp_path):
     script = tmp_path / "script.py"
-    lines = ["from chainer_mgpu import experiment as e", "e.outputs.SETTINGS, e.Run.train"]
+    lines = ["from chainer_mgpu import experiment as e", "e.run.Run, e.Run.train"]
     script.write_text("\n".join(lines), encoding="utf-8")
     undocumented = {n for n in imports_of(script) if not is_within(n, documented_names())}
-    assert "chainer_mgpu.experiment.outputs.SETTINGS" in undocumented
+    assert "chainer_mgpu.experiment.run.Run" in undocumented
     assert "chainer_mgpu.experiment.Run.train" not in undocumented

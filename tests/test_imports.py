@@ -1,11 +1,11 @@
 """Imports run one way: each part of a package imports only parts on the rows below its own."""
 
 import ast
+import functools
+import graphlib
 from pathlib import Path
 
 import pytest
-
-import chainer_mgpu
 
 ROOT = Path(__file__).resolve().parents[1]
 ROWS = {
@@ -13,11 +13,12 @@ ROWS = {
         "__main__",
         "cli",
         "bench check_data doctor launch",
+        "experiment",
         "inference",
         "classification detection",
-        "_scoring datasets experiment pretrained",
+        "_results _scoring datasets pretrained",
         "checkpoint data parallel",
-        "_cuda _drawing mpi",
+        "_cpu _cuda _drawing mpi",
         "_runtime",
         "errors",
     ],
@@ -42,7 +43,7 @@ ROWS = {
         "epochs failures model sharding",
     ],
     "chainer_mgpu.data": [
-        "classification detection gaps images json_lines picture_files prefetch readiness",
+        "classification detection gaps json_lines picture_files prefetch readiness",
         "base formats line_index",
         "files",
     ],
@@ -62,10 +63,21 @@ def imports_in(source, package):
             yield at_home(f"chainer_mgpu.{node.attr}")
 
 
+@functools.cache
+def homes_in(package):
+    """The module that each name of a package's ``__init__.pyi`` comes from."""
+    stub = ROOT.joinpath(*package.split("."), "__init__.pyi")
+    homes = {}
+    for node in ast.parse(stub.read_text(encoding="utf-8") if stub.exists() else "").body:
+        if isinstance(node, ast.ImportFrom) and node.module:
+            homes |= {alias.name: f"{package}.{node.module}" for alias in node.names}
+    return homes
+
+
 def at_home(name):
     """``chainer_mgpu.Replicas`` is an import of ``chainer_mgpu.parallel``."""
-    home = chainer_mgpu._HOMES.get(name.removeprefix("chainer_mgpu."))
-    return f"chainer_mgpu.{home}" if home else name
+    package, _, member = name.rpartition(".")
+    return homes_in(package).get(member, name)
 
 
 def part_of(name, package):
@@ -106,6 +118,17 @@ def test_imports_run_one_way(package):
 def test_every_part_has_a_row(package):
     parts = {part_of(module, package) for module, _ in modules_of(package)} - {"__init__"}
     assert parts == row_numbers(package).keys()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {name.removesuffix(".__init__"): path for name, path in modules_of("chainer_mgpu")}
+    graph = {}
+    for module, path in paths.items():
+        package = module if path.stem == "__init__" else module.rpartition(".")[0]
+        names = imports_in(path.read_text(encoding="utf-8"), package)
+        homes = {name if name in paths else name.rpartition(".")[0] for name in names}
+        graph[module] = (homes & paths.keys()) - {module}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
 
 
 @pytest.mark.parametrize(

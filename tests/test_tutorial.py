@@ -46,7 +46,7 @@ def test_the_commands_leave_every_file_that_the_page_names(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(launch.subprocess, "call", run_here)
-        patch.setattr(launch.supervisor, "supervise", run_here)
+        patch.setattr(launch.restarts, "supervise", run_here)
         patch.setattr(launch.run, "leave_interrupts_to_children", list)
         (script,) = blocks("py")
         Path("find.py").write_text(script, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The worker's side of :class:`chainer_mgpu._runtime.spawn.Worker`."""
+"""The worker's side of :class:`chainer_mgpu._runtime.spawn.Child`."""
 
 from __future__ import annotations
 

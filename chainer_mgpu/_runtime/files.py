@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from chainer_mgpu.errors import RunError
+from chainer_mgpu.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
 RETRY_SECONDS = 20.0
@@ -52,6 +53,33 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise write_error(path, error) from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that appears whole or not at all, in a folder that may have been deleted."""
+    with contextlib.suppress(OSError):  # opening the file then says what is wrong
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        yield file
+
+
+def write_json(path: Path, value: Any, *, ascii_only: bool = False) -> None:
+    """Writes ``value`` as indented UTF-8 JSON, whole or not at all."""
+    text = json.dumps(value, indent=4, ensure_ascii=ascii_only)
+    with writing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace") + b"\n")
+
+
+def make_folder(path: str | os.PathLike[str], flag: str = "--out") -> Path:
+    """Makes the folder that ``flag`` names, or says why it cannot be made."""
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{flag} {path}: this folder cannot be made ({error.strerror}). Name another."
+        ) from None
+    return Path(path)
 
 
 def write_error(path: Path, error: OSError) -> RunError:

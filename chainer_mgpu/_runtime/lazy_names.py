@@ -1,23 +1,23 @@
-"""A package's public names, imported on first use."""
+"""A package's public names, which its ``__init__.pyi`` lists, imported on first use."""
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+import lazy_loader
 
-def resolver(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module ``__getattr__``. ``homes`` names each name's submodule, which may be itself."""
 
-    def resolve(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+def attach(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], Any], list[str]]:
+    """A package's ``__getattr__``, ``__dir__`` and ``__all__``."""
+    load, list_names, names = lazy_loader.attach_stub(package, file)
+
+    def load_or_explain(name: str) -> Any:
         try:
-            module = importlib.import_module(f"{package}.{homes[name]}")
+            return load(name)
         except (ImportError, AttributeError):
-            from chainer_mgpu._runtime.installation import require_chainer
+            if name in names:
+                from chainer_mgpu._runtime.installation import require_chainer
 
-            require_chainer()  # names a broken Chainer that shadows the repaired one
+                require_chainer()  # names a broken Chainer that shadows the repaired one
             raise
-        return module if homes[name] == name else getattr(module, name)
 
-    return resolve
+    return load_or_explain, list_names, names

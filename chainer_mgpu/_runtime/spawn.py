@@ -32,7 +32,7 @@ _BOOTSTRAP = (
 _LIVENESS_SECONDS = 0.5
 
 
-class WorkerDied(RunError):
+class ChildDied(RunError):
     """A worker process ended while it was still needed."""
 
 
@@ -79,14 +79,14 @@ def _dump(obj: Any, what: str, pickler: Pickler) -> None:
         ) from error
 
 
-class Worker:
+class Child:
     """Runs ``target(connection, *args)`` in a new process, which ends when this one does.
 
     The target may simply let ``EOFError`` escape when the parent closes the connection. Any other
-    exception reaches the parent as :class:`WorkerDied`, with its traceback.
+    exception reaches the parent as :class:`ChildDied`, with its traceback.
 
     Args:
-        name: What messages call the worker, such as ``"data worker 2"``.
+        name: What messages call the worker, such as ``"loader 2"``.
         cuda: If false, CuPy cannot be imported there.
         env: Variables to add to this process's environment.
     """
@@ -124,7 +124,7 @@ class Worker:
             raise self._died() from None
 
     def recv(self, timeout: float | None = None) -> Any:
-        """Return the next message. Raises ``TimeoutError`` or :class:`WorkerDied`."""
+        """Return the next message. Raises ``TimeoutError`` or :class:`ChildDied`."""
         try:
             data = self.connection.recv_bytes() if self._wait(timeout) else None
         except (EOFError, OSError):
@@ -159,7 +159,7 @@ class Worker:
                 return False
         return True
 
-    def _died(self, crash: Crash | None = None) -> WorkerDied:
+    def _died(self, crash: Crash | None = None) -> ChildDied:
         with contextlib.suppress(Exception):  # unread messages may be raw bytes or cut short
             while crash is None and self.connection.poll():
                 message = self.connection.recv()
@@ -167,8 +167,8 @@ class Worker:
         self.close()
         who = f"{self.name[:1].upper()}{self.name[1:]} (process {self.pid})"
         if crash is not None:
-            return WorkerDied(f"{who} failed:\n{crash.traceback.rstrip()}")
-        return WorkerDied(
+            return ChildDied(f"{who} failed:\n{crash.traceback.rstrip()}")
+        return ChildDied(
             f"{who} ended unexpectedly ({_describe_exit(self._process.returncode)}). It was "
             "killed, ran out of memory or crashed in native code. If memory is short, use fewer "
             "workers or a smaller batch."

@@ -17,7 +17,7 @@ from chainer.backend import Device
 from chainer_mgpu import classification, detection
 from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._cuda.tuning import choose_kernels
-from chainer_mgpu._runtime.spawn import Worker
+from chainer_mgpu._runtime.spawn import Child
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel import ParallelUpdater
 from chainer_mgpu.parallel.exchange import transfer
@@ -39,7 +39,7 @@ class _OneBatch(chainer.iterators.SerialIterator):
 
 def isolated(trial: Callable[..., Any], *args: Any) -> Any:
     """``trial(*args)`` in a new process. Raises ``RunError`` with the cause."""
-    worker = Worker(_answer, trial, args, name="the measurement", cuda=True)
+    worker = Child(_answer, trial, args, name="the measurement", cuda=True)
     try:
         succeeded, answer = worker.recv()
     finally:

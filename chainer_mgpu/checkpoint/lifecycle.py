@@ -22,7 +22,7 @@ from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.checkpoint import signals, stock_snapshot
 from chainer_mgpu.checkpoint.rescue import Rescue
 from chainer_mgpu.checkpoint.saver import Saver
-from chainer_mgpu.checkpoint.state.soundness import Soundness
+from chainer_mgpu.checkpoint.state.finite import FiniteCheck
 from chainer_mgpu.checkpoint.state.step_end import Unfinished, finish_step
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
 from chainer_mgpu.checkpoint.storage import discovery
@@ -99,7 +99,7 @@ class Lifecycle:
             self._ranks.together("a resume", self._folder.lock)
         self._state = TrainerState(self._trainer, request.optimizer if request else None)
         models = {each.model_prefix: each.model for each in self._state.optimizers.values()}
-        self._folder.find_not_finite = Soundness(models).faults
+        self._folder.find_not_finite = FiniteCheck(models).faults
         if request is None:
             self._ranks.together("a resume", self._refuse_to_start_over)
             return

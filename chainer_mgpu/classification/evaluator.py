@@ -9,7 +9,7 @@ import chainer
 import numpy as np
 
 from chainer_mgpu._runtime.ranks import Communicator
-from chainer_mgpu.classification.metrics import Scores
+from chainer_mgpu.classification.metrics import Scores, log_softmax
 from chainer_mgpu.parallel import Evaluator
 
 
@@ -22,6 +22,10 @@ def logits_of(net: chainer.Link, imgs: Sequence[np.ndarray]) -> np.ndarray:
     ):
         logits = net(net.device.send(np.stack(imgs))).array
         return chainer.backend.CpuDevice().send(logits).astype(np.float32)
+
+
+def probabilities_of(net: chainer.Link, imgs: Sequence[np.ndarray]) -> np.ndarray:
+    return np.exp(log_softmax(logits_of(net, imgs)))
 
 
 def _logits_and_labels(net: chainer.Link, shard: Sequence[Any]) -> list[tuple[np.ndarray, int]]:

@@ -12,9 +12,9 @@ import chainer.functions as F
 import chainer.links as L
 
 from chainer_mgpu import pretrained
+from chainer_mgpu._cpu.convolution import Convolution2D
+from chainer_mgpu._results import trained
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment import trained
-from chainer_mgpu.pretrained.convolution import Convolution2D
 
 
 class SmallCNN(chainer.Chain):

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from chainer_mgpu._drawing.tables import score_text
+from chainer_mgpu._runtime.files import write_json
 from chainer_mgpu._scoring.confusion import count_pairs, most_confused
 from chainer_mgpu._scoring.page import MOST_CLASSES, REPORT, Page, shrink
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, ThresholdScores
 from chainer_mgpu.classification.metrics import Scores, log_softmax
 from chainer_mgpu.classification.plots import plot_confusion, plot_roc
-from chainer_mgpu.experiment.outputs import write_json
 
 _WORST_PICTURES = 30
 _SIDE = 224  # pixels

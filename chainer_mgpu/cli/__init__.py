@@ -5,15 +5,12 @@ Each is a module here with ``add_arguments(parser)`` and ``run(args) -> exit cod
 
 from __future__ import annotations
 
-import argparse
 import importlib
-import io
 import sys
 from collections.abc import Sequence
 
 from chainer_mgpu import __version__
-from chainer_mgpu._runtime.messages import report_failure
-from chainer_mgpu.errors import MgpuError
+from chainer_mgpu._runtime.entry import OneLineParser, run_command
 
 _COMMANDS = {
     "run": "train with an existing Chainer script on several devices, with no edit",
@@ -29,11 +26,11 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand. Returns 0, 1 for a failure or 2 for bad input."""
     argv = sys.argv[1:] if argv is None else list(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        # A pipe on Windows has a legacy encoding, in which a Japanese file name would raise.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    return run_command(lambda: _dispatch(argv))
 
-    parser = argparse.ArgumentParser(
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = OneLineParser(
         prog="chainer-mgpu", description="Tools for training Chainer models on several GPUs."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -45,8 +42,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             command.add_arguments(subparser)
     args = parser.parse_args(argv)
-
-    try:
-        return command.run(args)
-    except (MgpuError, KeyboardInterrupt) as error:
-        return report_failure(error)
+    return command.run(args)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from chainer_mgpu._cuda.checks.cudnn import prepare_gpus
+from chainer_mgpu._runtime.flag_types import real_number, whole_number
 from chainer_mgpu._runtime.installation import require_chainer
-from chainer_mgpu.errors import InputError
 
 _MODELS = ["ssd300", "ssd512", "ssd-resnet18", "ssd-tiny", "resnet18", "resnet50"]
 
@@ -15,15 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--devices", default="auto", help="0,1 or cpu,cpu (default: every GPU, else the CPU)")
     add("--model", nargs="+", choices=_MODELS, default=["ssd300", "resnet50"])
-    add("--batchsize", type=int, metavar="N", help="for each device (default: 8, or 1 if slow)")
-    add("--seconds", type=float, default=4.0, help="the length of each measurement (default: 4)")
+    add(
+        "--batchsize",
+        type=whole_number(1, 4096),
+        metavar="N",
+        help="for each device (default: 8, or 1 if slow)",
+    )
+    add(
+        "--seconds",
+        type=real_number(0, 600),
+        default=4.0,
+        help="the length of each measurement (default: 4)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.batchsize is not None and not 1 <= args.batchsize <= 4096:
-        raise InputError(f"--batchsize {args.batchsize}: use 1 to 4096 images for each device.")
-    if not 0 <= args.seconds <= 600:
-        raise InputError(f"--seconds {args.seconds}: use 0 to 600.")
     require_chainer()
     from chainer_mgpu._cuda.devices import is_gpu, parse_devices
     from chainer_mgpu.bench import report

@@ -10,9 +10,11 @@ import numpy as np
 from tqdm import trange
 
 from chainer_mgpu._drawing.tables import format_table
+from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.messages import printable, quote
 from chainer_mgpu.check_data import charts
 from chainer_mgpu.check_data.summary import Summary, summarize
+from chainer_mgpu.data.detection import add_exif_flag
 from chainer_mgpu.data.files.depth import add_pixel_range_flag
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.tree import Tree
@@ -34,26 +36,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="how to read the folder (default: detection if it has box annotations)",
     )
-    parser.add_argument(
-        "--exif-boxes",
-        choices=("auto", "upright", "stored"),
-        default="auto",
-        help="on which view of a photo with an EXIF rotation the boxes were drawn",
-    )
+    add_exif_flag(parser)
     add_pixel_range_flag(parser)
     parser.add_argument(
         "--size",
-        type=_pixels,
+        type=whole_number(1, 10**6),
         default=256,  # of the default detector
         help="the detector's input, against which objects are too small (default: %(default)s)",
     )
-    parser.add_argument("--tile", type=_pixels, help="the --tile that you will train with")
-
-
-def _pixels(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 10**6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of pixels, such as 512")
-    return int(text)
+    parser.add_argument(
+        "--tile", type=whole_number(1, 10**6), help="the --tile that you will train with"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -87,7 +80,7 @@ def _check_json_lines(path: str, problems: Problems) -> None:
 
 def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     tree = Tree(args.data, problems)
-    found = summarize(tree, args.task, args.exif_boxes, args.pixel_range)
+    found = summarize(tree, args.task, args.exif_boxes or "auto", args.pixel_range)
     if not found.labels:
         raise InputError(f"{tree.name}: no image can be read. Replace the files named above.")
     splits = {}

@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from chainer_mgpu.experiment import comparison, flags
+from chainer_mgpu._runtime import flag_types
+from chainer_mgpu.cli import comparison
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs",
         nargs="*",
-        type=flags.path,
+        type=flag_types.path,
         default=["result"],
         metavar="FOLDER",
         help="the --out folder of a run, or a folder of those (default: result)",

@@ -6,11 +6,12 @@ import argparse
 import functools
 import os
 
+from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.installation import require_chainer
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import script
 from chainer_mgpu.launch.processes import mpiexec
-from chainer_mgpu.launch.processes.supervisor import supervise
+from chainer_mgpu.launch.processes.job import supervise
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -23,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start the script once for each device: for ChainerMN, and updaters of its own",
     )
-    add("--seed", type=int, default=0, help="of the generators, before the script (default: 0)")
+    add(
+        "--seed",
+        type=whole_number(0, 2**32 - 1),
+        default=0,
+        help="of the generators, before the script (default: 0)",
+    )
     add("script", metavar="SCRIPT", help="a Python file that trains with Chainer")
     add("arguments", metavar="ARG", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -31,8 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         raise InputError(f"{args.script} is not a file. Name the script's .py file.")
-    if not 0 <= args.seed < 2**32:
-        raise InputError(f"--seed {args.seed}: use 0 to {2**32 - 1}.")
     if mpiexec.has_other_ranks():
         raise InputError(
             "`chainer-mgpu run` starts its own processes, so under mpiexec each rank would train "

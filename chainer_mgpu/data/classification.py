@@ -12,7 +12,7 @@ from chainer_mgpu.data.files import images
 from chainer_mgpu.data.files.depth import PixelRange, check_range
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import Splits, apply_stated, split_tags, usual_split
-from chainer_mgpu.data.files.text import whole_number
+from chainer_mgpu.data.files.text import parse_integer
 from chainer_mgpu.data.files.tree import Tree, name_key
 from chainer_mgpu.data.formats import idx, unsupported
 from chainer_mgpu.data.formats.class_folders import Item, check_folder_count, read_folders
@@ -117,12 +117,12 @@ class ClassificationSource:
     def _name_numbers(self, used: set[str], listed: list[str]) -> dict[str, str]:
         """With a ``classes.txt``, labels that are numbers count its lines from 0."""
         same = {name: name for name in used}
-        if used.intersection(listed) and any(whole_number(name) is None for name in listed):
+        if used.intersection(listed) and any(parse_integer(name) is None for name in listed):
             used = used.difference(listed)  # one split may have names, and another numbers
-        numbers = {name: whole_number(name) for name in used}
+        numbers = {name: parse_integer(name) for name in used}
         if not listed or used <= set(listed) or None in numbers.values():
             return same
-        by_value = {whole_number(name): name for name in listed}
+        by_value = {parse_integer(name): name for name in listed}
         if set(numbers.values()) <= set(by_value):  # the names are themselves numbers, as in "01"
             return same | {name: by_value[number] for name, number in numbers.items()}
         for name, number in sorted(numbers.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 
 import numpy as np
@@ -24,6 +25,15 @@ from chainer_mgpu.errors import InputError
 _FRAMES = ("auto", "upright", "stored")
 
 Annotation = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def add_exif_flag(parser: argparse.ArgumentParser) -> None:
+    """Add ``--exif-boxes``, which is None when it is left out."""
+    parser.add_argument(
+        "--exif-boxes",
+        choices=["auto", "upright", "stored"],
+        help="whether photos with an EXIF rotation were labelled upright or as they are stored",
+    )
 
 
 class DetectionDataset(Dataset):

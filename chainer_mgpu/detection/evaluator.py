@@ -10,8 +10,8 @@ import chainer
 
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.ranks import Communicator
-from chainer_mgpu.detection.inference import detect
-from chainer_mgpu.detection.metrics import ImageResult, VOCScores
+from chainer_mgpu.detection.detecting import detect
+from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel import Evaluator
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import http.client
 import os
 import tarfile
@@ -12,8 +11,9 @@ from typing import Any
 import chainer
 from chainercv.datasets.voc import voc_utils
 
+from chainer_mgpu.data.detection import DetectionDataset
+from chainer_mgpu.data.detection import add_exif_flag as add_exif_flag
 from chainer_mgpu.data.files.depth import PixelRange
-from chainer_mgpu.datasets import DetectionDataset
 from chainer_mgpu.detection.transform import JoinedDataset
 from chainer_mgpu.errors import InputError
 
@@ -24,15 +24,6 @@ _VOC_SPLITS = {
     "val": [("2007", "test")],
     "test": [("2007", "test")],
 }
-
-
-def add_exif_flag(parser: argparse.ArgumentParser) -> None:
-    """Add ``--exif-boxes``, which is None when it is left out."""
-    parser.add_argument(
-        "--exif-boxes",
-        choices=["auto", "upright", "stored"],
-        help="whether photos with an EXIF rotation were labelled upright or as they are stored",
-    )
 
 
 def open_split(

@@ -10,7 +10,7 @@ import numpy as np
 from chainer_mgpu._runtime.messages import join_few
 from chainer_mgpu.detection import tiles
 from chainer_mgpu.detection.augmentation import Augmentation, choose_augmentation
-from chainer_mgpu.detection.coder import BoxCoder
+from chainer_mgpu.detection.ssd.coder import BoxCoder
 from chainer_mgpu.errors import InputError
 
 Labelled = tuple[np.ndarray, np.ndarray, np.ndarray]  # pixels, bbox, label

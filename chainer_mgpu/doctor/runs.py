@@ -13,8 +13,9 @@ import numpy as np
 from chainer import training
 from chainer.backend import Device
 
-import chainer_mgpu as mgpu
+from chainer_mgpu.checkpoint import Checkpointer
 from chainer_mgpu.doctor.network import IMAGE_SHAPE, N_CLASSES, Network
+from chainer_mgpu.parallel import ParallelUpdater
 
 Weights = dict[str, np.ndarray]
 
@@ -36,7 +37,7 @@ def step_stock(device: Device) -> Weights:
 
 def step_parallel(devices: Sequence[Device], workers: str) -> Weights:
     iterator, optimizer = _prepare(devices[0], with_noise=False)
-    return _step(mgpu.ParallelUpdater(iterator, optimizer, devices=devices, workers=workers))
+    return _step(ParallelUpdater(iterator, optimizer, devices=devices, workers=workers))
 
 
 def train(devices: Sequence[Device], overlap: bool = True) -> Weights:
@@ -88,9 +89,9 @@ def _run_trainer(
 
     np.random.seed(seed)
     iterator, optimizer = _prepare(devices[0], with_noise=True)
-    updater = mgpu.ParallelUpdater(iterator, optimizer, devices=devices, overlap=overlap)
+    updater = ParallelUpdater(iterator, optimizer, devices=devices, overlap=overlap)
     trainer = training.Trainer(updater, (_RESUME_LENGTH, "iteration"), out=out)
-    checkpointer = mgpu.Checkpointer()
+    checkpointer = Checkpointer()
     checkpointer.maybe_load(trainer)
     trainer.extend(checkpointer, trigger=(_RESUME_STOP, "iteration"))
     trainer.extend(training.extensions.ExponentialShift("lr", 0.5), trigger=(2, "iteration"))

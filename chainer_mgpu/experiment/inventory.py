@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from chainer_mgpu._results import outputs
+from chainer_mgpu._runtime.files import writing
 from chainer_mgpu._runtime.messages import printable
 from chainer_mgpu.checkpoint.storage.values import digest, freeze
 from chainer_mgpu.data.files.images import read_header
 from chainer_mgpu.data.gaps import with_gaps
 from chainer_mgpu.data.prefetch.skipping import most_skipped
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment import outputs
 
 MOST_UNREADABLE = 0.05  # of a split
 Entry = tuple[str, str]  # a file's path within the data, and its class or a checksum of its boxes
@@ -64,7 +65,7 @@ class Inventory:
 
     def write(self, out: Path) -> None:
         if self._splits:
-            with outputs.writing(out / outputs.EXAMPLES) as file:
+            with writing(out / outputs.EXAMPLES) as file:
                 file.write(json.dumps(self._splits).encode())
 
     def _read_saved(self) -> dict[str, list[Entry]]:

@@ -14,27 +14,34 @@ import chainer
 import numpy as np
 from chainer import training
 
-import chainer_mgpu as mgpu
+from chainer_mgpu import mpi
 from chainer_mgpu._cuda.tuning import choose_kernels
+from chainer_mgpu._results import outputs
+from chainer_mgpu._runtime import flag_types
+from chainer_mgpu._runtime.files import make_folder
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu._runtime.seeds import derive_seed
+from chainer_mgpu.checkpoint import Checkpointer
 from chainer_mgpu.checkpoint.storage.folder import list_checkpoints
 from chainer_mgpu.data.base import Examples
+from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment import flags, log_files, outputs, remembering
+from chainer_mgpu.experiment.extensions import log_files
+from chainer_mgpu.experiment.extensions.log import Log
+from chainer_mgpu.experiment.extensions.models import Models
+from chainer_mgpu.experiment.extensions.progress import Progress
+from chainer_mgpu.experiment.extensions.settings import Settings
+from chainer_mgpu.experiment.flags import remembering, shared
 from chainer_mgpu.experiment.inventory import MOST_UNREADABLE, Inventory
-from chainer_mgpu.experiment.log import Log
-from chainer_mgpu.experiment.models import Models
-from chainer_mgpu.experiment.progress import Progress
 from chainer_mgpu.experiment.schedule import Schedule
-from chainer_mgpu.experiment.settings import Settings
 from chainer_mgpu.experiment.summary import (
     describe_devices,
     describe_early_stop,
     describe_end,
     describe_models,
 )
+from chainer_mgpu.parallel import StepTimes
 
 
 class Run:
@@ -57,12 +64,12 @@ class Run:
 
     def __init__(self, args: argparse.Namespace, data_name: str = "shapes") -> None:
         self.args = args
-        self.comm = flags.join_ranks(args)
+        self.comm = shared.join_ranks(args)
         self._ranks = Ranks(self.comm)
         self.is_main = self._ranks.rank == 0
-        self.batchsize = flags.share_of_batch(args.batchsize, self.comm)
+        self.batchsize = shared.share_of_batch(args.batchsize, self.comm)
 
-        self.devices = flags.find_devices(args)
+        self.devices = shared.find_devices(args)
         if args.shares is not None and (len(args.shares) != len(self.devices) or 0 in args.shares):
             raise InputError(
                 f"--shares needs one positive number for each of the {len(self.devices)} devices, "
@@ -130,7 +137,7 @@ class Run:
 
     def train_iterator(
         self, dataset: Examples, balance: Sequence[int] | None = None
-    ) -> mgpu.PrefetchIterator:
+    ) -> PrefetchIterator:
         """A shuffled ``PrefetchIterator`` over this rank's part of ``dataset``."""
         n_ranks = self._ranks.size
         if len(dataset) < n_ranks:
@@ -139,24 +146,24 @@ class Run:
             )
         seed = self.args.seed
         if self.comm is not None:
-            dataset = mgpu.mpi.split_dataset(dataset, self.comm, shuffle=True, seed=seed)
+            dataset = mpi.split_dataset(dataset, self.comm, shuffle=True, seed=seed)
             if balance is not None:
-                labels = mgpu.mpi.split_dataset(balance, self.comm, shuffle=True, seed=seed)
+                labels = mpi.split_dataset(balance, self.comm, shuffle=True, seed=seed)
                 balance = [labels[i] for i in range(len(labels))]
             seed = derive_seed(seed, self._ranks.rank)
-        return mgpu.PrefetchIterator(
+        return PrefetchIterator(
             dataset, self.batchsize, seed=seed, balance=balance, **self._loading_options()
         )
 
-    def val_iterator(self, dataset: Examples) -> mgpu.PrefetchIterator:
+    def val_iterator(self, dataset: Examples) -> PrefetchIterator:
         """One pass, in order, over this rank's part of ``dataset``."""
         self._n_validation = len(dataset)
         if self.comm is not None:
-            dataset = mgpu.mpi.split_dataset(dataset, self.comm)
+            dataset = mpi.split_dataset(dataset, self.comm)
         batchsize = self.batchsize
         if isinstance(self.args.micro_batch, int):  # what does not fit in training may not here
             batchsize = min(batchsize, self.args.micro_batch * len(self.devices))
-        return mgpu.PrefetchIterator(
+        return PrefetchIterator(
             dataset, batchsize, repeat=False, shuffle=False, **self._loading_options()
         )
 
@@ -257,7 +264,7 @@ class Run:
             )
         )
         if self.is_main:
-            trainer.extend(mgpu.StepTimes())
+            trainer.extend(StepTimes())
 
     def _log_files(self, tensorboard: bool) -> list[log_files.LogFile]:
         out = Path(self.args.out)
@@ -265,7 +272,9 @@ class Run:
         if self.is_main:
             files += [log_files.JsonLog(out / outputs.LOG), log_files.CsvLog(out / "log.csv")]
         if self.is_main and tensorboard:
-            from chainer_mgpu.experiment.tensorboard_log import TensorBoardLog  # slow to import
+            from chainer_mgpu.experiment.extensions.tensorboard_log import (
+                TensorBoardLog,  # slow to import
+            )
 
             files.append(TensorBoardLog(out / "tensorboard"))
         return files
@@ -274,7 +283,7 @@ class Run:
         settings = {k: v for k, v in vars(self.args).items() if k not in ("gpu", "gpu0", "gpu1")}
         for name, action in remembering.sources_of(self.args).actions.items():
             value: Any = settings.get(name)
-            is_input = action.type is flags.path and name not in ("out", "resume")
+            is_input = action.type is flag_types.path and name not in ("out", "resume")
             if is_input and remembering.is_a_path(value) and os.path.exists(value):
                 settings[name] = str(Path(value).resolve())  # for a --resume from another folder
         data, loaders, schedule = self.args.data, self.args.workers.loaders, self._schedule
@@ -290,7 +299,7 @@ class Run:
 
     def add_checkpointer(self, trainer: training.Trainer) -> None:
         """Saves the run as it goes, and resumes it from ``--out`` or ``--resume``."""
-        checkpointer = mgpu.Checkpointer(comm=self.comm)
+        checkpointer = Checkpointer(comm=self.comm)
         checkpointer.maybe_load(
             trainer, source=self.args.resume, script_wins=("lr", "alpha"), data_may_change=True
         )
@@ -298,7 +307,7 @@ class Run:
 
     def train(self, trainer: training.Trainer) -> None:
         """Runs the trainer and says where the results are."""
-        out = outputs.make_folder(self.args.out)
+        out = make_folder(self.args.out)
         trainer.run(show_loop_exception_msg=False)
         self._models.ensure_model(trainer)
         self._log.draw(trainer)

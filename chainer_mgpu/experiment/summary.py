@@ -10,7 +10,7 @@ from typing import Any
 from chainer.backend import Device
 
 from chainer_mgpu._cuda.devices import describe
-from chainer_mgpu.experiment import outputs
+from chainer_mgpu._results import outputs
 from chainer_mgpu.parallel.sharding import shard_sizes
 
 

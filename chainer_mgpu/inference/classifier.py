@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, overload
 
-import chainer
 import numpy as np
 
-from chainer_mgpu.classification.evaluator import logits_of
-from chainer_mgpu.classification.metrics import log_softmax
+from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.networks import load_model
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.inference.pictures import PictureLike
@@ -60,7 +57,3 @@ class Classifier(TrainedModel):
             label = int(probabilities.argmax())
             results.append(FoundClass(label, self.label_names[label], probabilities))
         return results
-
-
-def probabilities_of(net: chainer.Link, imgs: Sequence[np.ndarray]) -> np.ndarray:
-    return np.exp(log_softmax(logits_of(net, imgs)))

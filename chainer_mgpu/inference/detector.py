@@ -10,8 +10,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from chainer_mgpu.detection.networks import load_model
-from chainer_mgpu.detection.prediction import find_objects
+from chainer_mgpu.detection.drawing import find_objects
+from chainer_mgpu.detection.ssd.networks import load_model
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.pictures import PictureLike
 from chainer_mgpu.inference.trained_model import TrainedModel

@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from chainer_mgpu._runtime.files import make_folder, write_json
 from chainer_mgpu.data.files.images import read_header
 from chainer_mgpu.data.picture_files import is_video, name_drawings
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment.outputs import make_folder, write_json
 
 PREDICTIONS = "predictions.json"
 _LIST = ".drawings.json"  # written first, so that it also covers a prediction that was stopped
@@ -38,14 +38,10 @@ def prepare_drawings(paths: Sequence[str], out: Path) -> list[Path]:
 
 def _earlier_drawings(out: Path) -> set[Path]:
     try:
-        if (out / _LIST).exists():
-            listed = [out / name for name in json.loads((out / _LIST).read_bytes())]
-            found = [path for path in listed if is_video(path) or _is_marked(path)]
-        else:  # version 0.1.0 neither listed nor marked its drawings
-            images = json.loads((out / PREDICTIONS).read_bytes())["images"]
-            found = name_drawings([image["file_name"] for image in images], out)
-    except (OSError, ValueError, TypeError, KeyError):
+        listed = [out / name for name in json.loads((out / _LIST).read_bytes())]
+    except (OSError, ValueError, TypeError):
         return set()
+    found = [path for path in listed if is_video(path) or _is_marked(path)]
     top = out.resolve()
     return {path for path in found if path.is_file() and top in path.resolve().parents}
 

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from chainer_mgpu._results.trained import describe_model
 from chainer_mgpu._runtime.arguments import check_whole_number
+from chainer_mgpu._runtime.files import make_folder, write_json
+from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.messages import printable
+from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.data.picture_files import Picture, find_pictures_and_videos, is_video
-from chainer_mgpu.detection import prediction
-from chainer_mgpu.detection.prediction import Prediction
+from chainer_mgpu.detection.detecting import Detections
+from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects, predict_and_draw
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment.flags import whole_number
-from chainer_mgpu.experiment.outputs import make_folder, write_json
-from chainer_mgpu.experiment.prediction import predict_files
-from chainer_mgpu.experiment.trained import describe_model
-from chainer_mgpu.inference.classifier import Classifier, probabilities_of
+from chainer_mgpu.inference.batches import predict_files
+from chainer_mgpu.inference.classifier import Classifier
 from chainer_mgpu.inference.detector import Detector
 from chainer_mgpu.inference.drawings import PREDICTIONS, prepare_drawings
 from chainer_mgpu.inference.labels import LabelWriter
@@ -81,7 +82,7 @@ def detect_files(
 
     predictions, errors = [], []
     pictures = [path for path in files if not is_video(path)]
-    predict = functools.partial(prediction.predict_and_draw, names)
+    predict = functools.partial(predict_and_draw, names)
     options = {"n_workers": n_workers, "drawings": [drawings[path] for path in pictures]}
     results = _predict_pictures(predict, detector, pictures, devices, batchsize, **options)
     for result in tqdm(results, total=len(pictures), unit=" pictures", disable=None):
@@ -104,7 +105,7 @@ def detect_files(
         except InputError as error:
             errors.append(str(error))
 
-    document = prediction.as_coco(predictions, names)
+    document = as_coco(predictions, names)
     document["info"] = describe_model(detector.path) | {"score_thresh": detector.model.score_thresh}
     for image, place in zip(document["images"], places, strict=True):
         image.update(place)
@@ -127,13 +128,13 @@ def detect_files(
 
 def _detect_in_video(
     detector: Detector, video: Video, batchsize: int, drawing: Path
-) -> Iterator[tuple[Frame, prediction.Detections]]:
+) -> Iterator[tuple[Frame, Detections]]:
     make_folder(drawing.parent)
     with writing_video(drawing, video.rate) as add_frame:
         for frames in _with_progress(video, batchsize):
-            results = prediction.find_objects(detector.model, [frame.pixels for frame in frames])
+            results = find_objects(detector.model, [frame.pixels for frame in frames])
             for frame, found in zip(frames, results, strict=True):
-                add_frame(np.asarray(prediction.draw(frame.pixels, found, detector.label_names)))
+                add_frame(np.asarray(draw(frame.pixels, found, detector.label_names)))
                 yield frame, found
 
 

@@ -11,15 +11,14 @@ from xml.etree import ElementTree
 import numpy as np
 from PIL import Image
 
-from chainer_mgpu._runtime.files import replacing
+from chainer_mgpu._runtime.files import make_folder, replacing
 from chainer_mgpu._runtime.messages import printable, quote
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.tree import Tree, absolute
 from chainer_mgpu.data.formats.names import read_names
 from chainer_mgpu.data.picture_files import is_video, mirrored_names
-from chainer_mgpu.detection.inference import Detections
+from chainer_mgpu.detection.detecting import Detections
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment.outputs import make_folder
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml"}
 _CLASSES = "classes.txt"

@@ -11,8 +11,8 @@ import chainer
 import numpy as np
 
 from chainer_mgpu._cuda.devices import parse_devices
+from chainer_mgpu._results import outputs, trained
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment import outputs, trained
 from chainer_mgpu.inference.pictures import to_pixels
 
 Self = TypeVar("Self", bound="TrainedModel")

@@ -43,7 +43,7 @@ class Retries:
         self._evaluation_micro_batch: int | None = None  # apart, so that it never changes a step
         self._supervisor = supervisor
         # Synchronised BatchNorm shares the channel, so that a rank which skips a layer is noticed.
-        self._channel = ranks if options.sync_batchnorm else ranks.duplicate()
+        self._ranks = ranks if options.sync_batchnorm else ranks.duplicate()
         self._has_run = False
         self._has_late_gradients = False
 
@@ -60,7 +60,7 @@ class Retries:
                 self._has_run = True
             if self._has_late_gradients:
                 job = dataclasses.replace(job, overlap=False)
-            rounds = Rounds(self._channel)
+            rounds = Rounds(self._ranks)
             try:
                 return take_step(self._supervisor, rounds, job, batch, self.micro_batch, peek)
             except Retry as reason:

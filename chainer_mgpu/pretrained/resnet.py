@@ -11,8 +11,8 @@ import chainer.functions as F
 import chainer.links as L
 import numpy as np
 
+from chainer_mgpu._cpu.convolution import Convolution2D
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.pretrained.convolution import Convolution2D
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)

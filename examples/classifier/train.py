@@ -7,12 +7,10 @@ Run the same command again to resume. With no --data, a small CNN learns generat
 
 import math
 
-import chainer_mgpu as mgpu  # first, so that Ctrl-C during the slow imports prints one line
-
-# isort: split
 import chainer
 import numpy as np
 
+import chainer_mgpu as mgpu
 from chainer_mgpu import classification, experiment
 
 

@@ -8,13 +8,11 @@ Half of the training pictures teach the weights, and the other half the architec
 import math
 from pathlib import Path
 
-import chainer_mgpu as mgpu  # first, so that Ctrl-C during the slow imports prints one line
-
-# isort: split
 import cells
 import chainer
 import search
 
+import chainer_mgpu as mgpu
 from chainer_mgpu import classification, experiment
 
 

@@ -10,9 +10,6 @@ import functools
 import math
 from pathlib import Path
 
-import chainer_mgpu as mgpu  # mgpu
-
-# isort: split
 import chainer
 import chainer.functions as F
 import chainer.links as L
@@ -21,6 +18,7 @@ import numpy as np
 from chainer import training
 from chainer.training import extensions
 
+import chainer_mgpu as mgpu  # mgpu
 from chainer_mgpu import experiment  # checked flags and one-line errors; plain argparse does too
 
 

@@ -5,15 +5,13 @@
 Each line of the file is a record such as {"text": "Loved it", "label": "positive"}.
 """
 
-import chainer_mgpu as mgpu  # first, so that Ctrl-C during the slow imports prints one line
-
-# isort: split
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
 import reviews
 
+import chainer_mgpu as mgpu
 from chainer_mgpu import experiment
 
 

@@ -12,7 +12,7 @@ import pytest
 from chainer.training import extensions
 
 import chainer_mgpu as mgpu
-from chainer_mgpu.checkpoint.state import soundness
+from chainer_mgpu.checkpoint.state import finite
 from chainer_mgpu.errors import DivergenceError
 from tests.checkpoint.scripts import (
     Net,
@@ -183,7 +183,7 @@ def test_a_checkpoint_that_no_step_can_follow_is_set_aside(tmp_path):
 
 def test_a_diverged_checkpoint_of_an_earlier_release_is_passed_over(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(soundness, "not_finite", lambda values: [])
+        patch.setattr(finite, "not_finite", lambda values: [])
         at(5, spoil).run(tmp_path, save_every=4, crash_at=8)
     with pytest.warns(mgpu.MgpuWarning, match="iter_8.ckpt is of a diverged run"):
         assert checkpointer_of(Script().run(tmp_path)).resumed_from == 4

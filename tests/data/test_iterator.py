@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chainer_mgpu import PrefetchIterator
-from chainer_mgpu.data.prefetch import pool
+from chainer_mgpu.data.prefetch import loaders
 from chainer_mgpu.errors import InputError, RunError
 from tests.runtime.test_spawn import ends_soon, start_script
 
@@ -133,7 +133,7 @@ def test_peek_neither_waits_nor_raises(tmp_path):
         assert iterator.next() == [-1]
         assert iterator.peek() is None
         go_on.touch()
-        assert iterator._pool._loaders[0].process.connection.poll(60)
+        assert iterator._loaders._loaders[0].process.connection.poll(60)
         assert iterator.peek() is None
         with pytest.raises(RunError, match="Example 1 "):
             iterator.next()
@@ -210,7 +210,7 @@ def test_a_killed_worker_is_noticed_and_the_others_are_stopped():
     iterator = PrefetchIterator(computed(lambda i: os.getpid()), 2, n_workers=2)
     victim, other = iterator.next()
     psutil.Process(victim).kill()
-    with pytest.raises(RunError, match=rf"Data worker 0 \(process {victim}\) ended unexpectedly"):
+    with pytest.raises(RunError, match=rf"Loader 0 \(process {victim}\) ended unexpectedly"):
         take(iterator, 1000)
     assert ends_soon(other)
 
@@ -271,7 +271,7 @@ def test_balance_gives_each_class_an_equal_share():
 )
 def test_the_default_worker_count_respects_memory(monkeypatch, free_mb, dataset_mb, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32), raising=False)
-    monkeypatch.setattr(pool, "_free_memory", lambda: free_mb * 2**20)
+    monkeypatch.setattr(loaders, "_free_memory", lambda: free_mb * 2**20)
     monkeypatch.setattr(
         "chainer_mgpu.data.prefetch.iterator.pickled_size", lambda *_: dataset_mb * 2**20
     )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chainer_mgpu.detection.boxes import suppress
-from chainer_mgpu.detection.coder import BoxCoder
+from chainer_mgpu.detection.ssd.coder import BoxCoder
 
 from .helpers import random_boxes
 

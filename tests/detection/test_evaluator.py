@@ -5,8 +5,8 @@ from chainercv.extensions import DetectionVOCEvaluator
 
 from chainer_mgpu import InputError, MgpuWarning
 from chainer_mgpu.detection import DetectionEvaluator, detect
-from chainer_mgpu.detection.inference import Detections
-from chainer_mgpu.detection.metrics import ImageResult, VOCScores, coco_scores
+from chainer_mgpu.detection.detecting import Detections
+from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores, coco_scores
 
 from .helpers import CPU_AND_GPU, noise_examples, toy_ssd
 

@@ -4,7 +4,7 @@ import pytest
 from chainercv.links.model import ssd
 
 from chainer_mgpu.detection import multibox_loss
-from chainer_mgpu.detection.mining import mine_hard_negatives
+from chainer_mgpu.detection.ssd.mining import mine_hard_negatives
 
 from .helpers import CPU_AND_GPU
 

@@ -5,8 +5,8 @@ from chainercv.links.model import ssd
 
 from chainer_mgpu import InputError
 from chainer_mgpu.detection import build_model
-from chainer_mgpu.detection.networks import _Normalize
 from chainer_mgpu.detection.recipes import RECIPES
+from chainer_mgpu.detection.ssd.networks import _Normalize
 from chainer_mgpu.experiment import save_model
 
 from .helpers import toy_ssd

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import chainer_mgpu as mgpu
 from chainer_mgpu import detection
 from chainer_mgpu.detection import tiles
-from chainer_mgpu.detection.coder import BoxCoder
+from chainer_mgpu.detection.ssd.coder import BoxCoder
 
 from .helpers import CPU_AND_GPU, noise_examples, toy_ssd
 

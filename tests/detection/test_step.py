@@ -7,7 +7,7 @@ from chainercv.links.model import ssd
 
 import chainer_mgpu as mgpu
 from chainer_mgpu import detection
-from chainer_mgpu.detection.networks import _Normalize
+from chainer_mgpu.detection.ssd.networks import _Normalize
 
 from .helpers import noise_examples, toy_ssd
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from chainer_mgpu import InputError, pretrained
 from chainer_mgpu.detection import build_model, load_model, load_pretrained
-from chainer_mgpu.detection.vgg import load_vgg16
+from chainer_mgpu.detection.ssd.vgg import load_vgg16
 from chainer_mgpu.experiment import save_model
 
 WIDTHS = [64, 64, 128, 128, 256, 256, 256, 512, 512, 512, 512, 512, 512]

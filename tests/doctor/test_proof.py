@@ -34,7 +34,7 @@ def test_cpu_replicas_pass_with_or_without_a_gpu(capsys):
 
 def test_a_wrong_reduction_fails(monkeypatch):
     wrong = functools.partial(mgpu.ParallelUpdater, shard_weight=lambda shard: 1)
-    monkeypatch.setattr(mgpu, "ParallelUpdater", wrong)
+    monkeypatch.setattr(runs, "ParallelUpdater", wrong)
     assert first_statuses("cpu,cpu", 1) == [Status.FAIL]
 
 
@@ -57,7 +57,7 @@ def test_a_resume_that_loads_nothing_fails(capsys, monkeypatch):
             trainer.out = tempfile.mkdtemp(dir=trainer.out)
             super().maybe_load(trainer)
 
-    monkeypatch.setattr(mgpu, "Checkpointer", Forgetful)
+    monkeypatch.setattr(runs, "Checkpointer", Forgetful)
     code, statuses, proofs = run_doctor(capsys, "--devices", "cpu,cpu")
     assert (code, statuses) == (1, ["ok", "ok", "FAIL"])
     assert "not true that a resumed run" in proofs[-1]
@@ -110,7 +110,7 @@ def test_a_copy_that_does_not_wait_for_backward_fails(monkeypatch):
         with bus._streams.down:
             return transfer.download(flat, host)
 
-    monkeypatch.setattr(transfer.Bus, "download", download_at_once)
+    monkeypatch.setattr(transfer.Copier, "download", download_at_once)
     assert first_statuses("0,1", 2) == [Status.OK, Status.FAIL]
     assert cuda_on_cpu.hazards()
     cuda_on_cpu.reset()

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from chainer_mgpu.experiment import log
+from chainer_mgpu.experiment.extensions import log
 from tests.classification.pictures import write_red_and_blue
 
 

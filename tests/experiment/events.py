@@ -9,7 +9,7 @@ import numpy as np
 
 from chainer_mgpu import classification
 from chainer_mgpu.checkpoint.storage import archive
-from chainer_mgpu.experiment.progress import Progress
+from chainer_mgpu.experiment.extensions.progress import Progress
 from tests.checkpoint.scripts import Crash, saved_iterations
 from tests.classification.pictures import train
 from tests.experiment.scripts import read_json

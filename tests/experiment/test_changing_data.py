@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from chainer_mgpu import detection
-from chainer_mgpu.experiment import advice, outputs
+from chainer_mgpu._results import outputs
+from chainer_mgpu.experiment.flags import advice
 from tests.classification.pictures import write_pictures
 from tests.experiment.events import (
     CONSTANT_RATE,

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from chainer_mgpu import RunError, cli
-from chainer_mgpu.experiment import log_files, tensorboard_log
+from chainer_mgpu.experiment.extensions import log_files, tensorboard_log
 from tests.experiment import events
 from tests.experiment.events import at, read_csv, train_to, validating
 from tests.experiment.scripts import read_json

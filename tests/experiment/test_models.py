@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from chainer_mgpu.experiment import outputs
+from chainer_mgpu._results import outputs
 from tests.checkpoint.scripts import saved_iterations
 from tests.experiment import events
 from tests.experiment.events import at, train_to, validating

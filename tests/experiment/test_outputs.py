@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from chainer_mgpu import InputError, experiment
-from chainer_mgpu.experiment import outputs
+from chainer_mgpu._runtime.files import replacing
 
 NEEDS = ["size", "label_names"]
 
@@ -38,7 +38,7 @@ def test_a_float16_model_is_saved_as_a_stock_float32_file(tmp_path):
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (tmp_path / "log").write_bytes(b"old")
-    with pytest.raises(KeyboardInterrupt), outputs.replacing(tmp_path / "log") as file:
+    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "log") as file:
         file.write(b"ha")
         raise KeyboardInterrupt
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"log": b"old"}

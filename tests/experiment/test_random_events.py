@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chainer_mgpu.experiment import outputs
+from chainer_mgpu._results import outputs
 from tests.checkpoint.scripts import saved_iterations
 from tests.classification.pictures import write_red_and_blue
 from tests.experiment import events

@@ -29,7 +29,8 @@ class Finder:
             signal.raise_signal(signal.SIGINT)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.meta_path.insert(0, Finder)
-exec(compile(open(sys.argv[1], encoding="utf-8").read(), sys.argv[1], "exec"))
+from chainer_mgpu.cli import main
+sys.exit(main())
 """
 
 
@@ -85,10 +86,7 @@ def test_a_closed_pipe_saves(command, tmp_path):
 
 
 @pytest.mark.windows
-@pytest.mark.parametrize("example", ["classifier", "darts", "mnist", "ssd", "text"])
-def test_ctrl_c_during_the_imports_prints_one_line(example):
-    command = [sys.executable, "-c", INTERRUPTING_IMPORTS, "train.py"]
-    folder = EXAMPLES / example
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
-    assert done.stderr == "Interrupted.\n"
-    assert done.returncode != 0
+def test_ctrl_c_during_the_imports_of_a_command_prints_one_line():
+    command = [sys.executable, "-c", INTERRUPTING_IMPORTS, "export", "result"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")

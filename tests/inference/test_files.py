@@ -124,13 +124,13 @@ def test_a_second_prediction_removes_the_firsts_drawings_and_nothing_else(ssd, p
     assert read_json(out / "predictions.json")["info"]["model"] == str(ssd / "best_model.npz")
 
 
-def test_the_drawings_of_the_released_version_go_too(ssd, photo):
+def test_a_picture_that_only_a_predictions_file_names_stays(ssd, photo):
     out = ssd / "predictions"
     out.mkdir()
     shutil.copy(photo, out / "old.jpg")
     (out / "predictions.json").write_text(json.dumps({"images": [{"file_name": "new/old.png"}]}))
     assert predict(ssd, photo) == 0
-    assert [path.name for path in out.glob("*.jpg")] == ["val_000.jpg"]
+    assert {path.name for path in out.glob("*.jpg")} == {"old.jpg", "val_000.jpg"}
 
 
 def test_a_drawing_never_replaces_a_photo(ssd, photos, photo, tmp_path, capsys):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from chainer_mgpu import Classifier, Detector, InputError, RunError, classification, cli, detection
-from chainer_mgpu.detection.networks import _Normalize
+from chainer_mgpu.detection.ssd.networks import _Normalize
 
 from .conftest import edit_settings
 

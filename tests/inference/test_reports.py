@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from chainer_mgpu import classification, detection
-from chainer_mgpu.detection.inference import Detections
-from chainer_mgpu.detection.matching import score_thresholds
-from chainer_mgpu.detection.metrics import ImageResult, VOCScores
+from chainer_mgpu.detection.detecting import Detections
+from chainer_mgpu.detection.scoring.matching import score_thresholds
+from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores
 from tests.detection.helpers import random_boxes
 from tests.experiment.scripts import call_script, read_json
 

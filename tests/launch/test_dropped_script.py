@@ -2,7 +2,7 @@
 
 import os
 
-from windows.launcher import desktop, launch, supervisor
+from windows.launcher import desktop, launch, restarts
 
 
 def test_a_dropped_script_runs_in_its_own_folder(tmp_path, monkeypatch):
@@ -16,7 +16,7 @@ def test_a_dropped_script_runs_in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(desktop, "wait_for_user", lambda: None)
     monkeypatch.setattr(launch.run, "leave_interrupts_to_children", list)
     monkeypatch.setattr(
-        supervisor, "supervise", lambda command, *_: started.append((os.getcwd(), command[2:]))
+        restarts, "supervise", lambda command, *_: started.append((os.getcwd(), command[2:]))
     )
     launch.main("run_script", [str(script)])
     assert started == [(str(script.parent), ["-m", "chainer_mgpu", "run", str(script)])]

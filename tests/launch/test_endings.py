@@ -148,7 +148,7 @@ def test_a_script_that_needs_one_process_is_told(tmp_path):
     ("arguments", "variables", "message"),
     [
         (["missing.py"], {}, "missing.py is not a file"),
-        (["--seed", "-1", __file__], {}, "--seed -1"),
+        (["--seed", "-1", __file__], {}, "--seed: '-1'"),
         ([__file__], {"PMI_SIZE": "2"}, "Leave out mpiexec"),
     ],
 )

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import traceback
-from pathlib import Path
 
 import chainer
 import chainer.functions as F
@@ -227,7 +226,12 @@ assert_close(state, expected, 1e-3)
 @pytest.mark.rig
 @pytest.mark.parametrize("workers", ["thread", "process"])
 def test_a_small_card_is_named_and_auto_halves_until_it_fits(workers, shared):
-    rig = [Path(__file__).parents[2] / ".ci/cuda-on-cpu", "--strict-peer", "--memory-mb", "64,3"]
+    rig = [
+        shared / "cuda-on-cpu/run",
+        "--strict-peer",
+        "--memory-mb",
+        "64,3",
+    ]
     command = [*rig, sys.executable, "-c", SMALL_CARD, workers]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -6,7 +6,8 @@ import chainer.links as L
 import numpy as np
 import pytest
 
-from chainer_mgpu.pretrained import convolution, resnet
+from chainer_mgpu._cpu import convolution
+from chainer_mgpu.pretrained import resnet
 
 
 @pytest.mark.parametrize("values_at_once", [1, 2500, 2**21])

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from chainer_mgpu._runtime import pipes
-from chainer_mgpu._runtime.spawn import Worker
+from chainer_mgpu._runtime.spawn import Child
 
 pytestmark = pytest.mark.windows
 
@@ -58,7 +58,7 @@ def test_a_handled_ctrl_c_loses_no_message_and_no_worker():
         connection.send(bytes(size))
 
     presses, timers = [], []
-    worker = Worker(serve, name="worker")
+    worker = Child(serve, name="worker")
     previous = signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
     try:
         assert worker.recv(60) == "ready"

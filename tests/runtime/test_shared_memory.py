@@ -3,7 +3,7 @@ import mmap
 import pytest
 
 from chainer_mgpu._runtime.shared_memory import SharedBlock
-from chainer_mgpu._runtime.spawn import Worker
+from chainer_mgpu._runtime.spawn import Child
 from chainer_mgpu.errors import RunError
 
 pytestmark = pytest.mark.windows
@@ -17,7 +17,7 @@ def test_two_processes_see_the_same_bytes():
     block = SharedBlock.create(5)
     assert block.array.ctypes.data % mmap.PAGESIZE == 0
     block.array[1:] = [1, 2, 3, 4]
-    worker = Worker(double, block.name, name="worker")
+    worker = Child(double, block.name, name="worker")
     worker.recv()
     worker.close()
     view = block.array[:]

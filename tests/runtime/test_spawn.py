@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import chainer_mgpu
-from chainer_mgpu._runtime.spawn import Worker, WorkerDied, dumps
+from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
 from chainer_mgpu.errors import InputError
 
 pytestmark = pytest.mark.windows
@@ -54,7 +54,7 @@ def test_a_closure_runs_with_the_parents_path_and_without_cupy(monkeypatch, capf
         while True:
             connection.send(len(connection.recv_bytes()) * factor + offset)
 
-    worker = Worker(serve, 2, name="worker", env={"EXTRA": "1"})
+    worker = Child(serve, 2, name="worker", env={"EXTRA": "1"})
     assert worker.recv(60) == (sys.path[0], sys.prefix, "1", worker.pid)
     with pytest.raises(TimeoutError):
         worker.recv(0.01)
@@ -67,23 +67,23 @@ def test_a_closure_runs_with_the_parents_path_and_without_cupy(monkeypatch, capf
 
 
 def test_an_exception_arrives_with_its_traceback():
-    worker = Worker(lambda connection: 1 / 0, name="replica 1")
-    with pytest.raises(WorkerDied, match=r"(?s)Replica 1 .*test_spawn.py.*ZeroDivisionError"):
+    worker = Child(lambda connection: 1 / 0, name="replica 1")
+    with pytest.raises(ChildDied, match=r"(?s)Replica 1 .*test_spawn.py.*ZeroDivisionError"):
         worker.recv()
 
 
 def test_a_sudden_end_is_noticed_by_recv_and_send():
-    worker = Worker(lambda connection: os._exit(7), name="worker")
-    with pytest.raises(WorkerDied, match="exit code 7"):
+    worker = Child(lambda connection: os._exit(7), name="worker")
+    with pytest.raises(ChildDied, match="exit code 7"):
         worker.recv()
-    with pytest.raises(WorkerDied, match="exit code 7"):
+    with pytest.raises(ChildDied, match="exit code 7"):
         worker.send(1)
 
 
 def test_kill_wakes_a_waiting_thread():
-    worker = Worker(lambda connection: time.sleep(60), name="worker")
+    worker = Child(lambda connection: time.sleep(60), name="worker")
     threading.Timer(0.1, worker.kill).start()
-    with pytest.raises(WorkerDied, match="ended unexpectedly"):
+    with pytest.raises(ChildDied, match="ended unexpectedly"):
         worker.recv(30)
 
 
@@ -92,7 +92,7 @@ def test_a_worker_ignores_ctrl_c():
         signal.raise_signal(signal.SIGINT)
         connection.send("alive")
 
-    worker = Worker(serve, name="worker")
+    worker = Child(serve, name="worker")
     assert worker.recv() == "alive"
     worker.close()
 
@@ -105,14 +105,14 @@ def test_what_cannot_be_pickled_is_named():
 def test_a_busy_worker_ends_with_its_killed_parent(tmp_path):
     source = """
 import os, time
-from chainer_mgpu._runtime.spawn import Worker
+from chainer_mgpu._runtime.spawn import Child
 
 class Sleeper:
     def __call__(self, connection):
         connection.send(os.getpid())
         time.sleep(60)
 
-worker = Worker(Sleeper(), name="worker")
+worker = Child(Sleeper(), name="worker")
 print(os.getpid(), worker.recv(), flush=True)
 time.sleep(60)
 """

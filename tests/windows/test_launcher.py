@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from windows.launcher import desktop, launch, supervisor
+from windows.launcher import desktop, launch, restarts
 
 EXPLORER = r'C:\WINDOWS\system32\cmd.exe /c ""C:\R&D (1)\windows\train_ssd.bat" {}"'
 
@@ -12,16 +12,16 @@ EXPLORER = r'C:\WINDOWS\system32\cmd.exe /c ""C:\R&D (1)\windows\train_ssd.bat" 
 @pytest.fixture
 def supervise(tmp_path, monkeypatch):
     """Supervises a script that exits with each code in turn. Returns code, runs and log."""
-    monkeypatch.setattr(supervisor, "SECONDS_BEFORE_RESTART", 0)
+    monkeypatch.setattr(restarts, "SECONDS_BEFORE_RESTART", 0)
 
-    def start(codes, restarts, interrupts=(), output="学習\n"):
+    def start(codes, most, interrupts=(), output="学習\n"):
         runs = tmp_path / "runs"
         script = (
             "import sys; f = open(sys.argv[1], 'ab'); n = f.tell(); f.write(b'.'); f.close(); "
             f"sys.stderr.write({output!a}); sys.exit({codes}[n])"
         )
         command = [sys.executable, "-S", "-c", script, runs]
-        code = supervisor.supervise(command, tmp_path / "logs", "job", restarts, interrupts)
+        code = restarts.supervise(command, tmp_path / "logs", "job", most, interrupts)
         (log,) = (tmp_path / "logs").iterdir()
         return code, runs.stat().st_size, log.read_text(encoding="utf-8")
 
@@ -29,7 +29,7 @@ def supervise(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("codes", "restarts", "expected"),
+    ("codes", "most", "expected"),
     [
         ([1, 3, 0], 5, (0, 3)),
         ([1, 1, 1, 0], 2, (1, 3)),
@@ -40,8 +40,8 @@ def supervise(tmp_path, monkeypatch):
         ([149, 0], 5, (149, 1)),
     ],
 )
-def test_restarts_are_bounded_and_only_for_crashes(supervise, codes, restarts, expected):
-    code, runs, log = supervise(codes, restarts)
+def test_restarts_are_bounded_and_only_for_crashes(supervise, codes, most, expected):
+    code, runs, log = supervise(codes, most)
     assert (code, runs) == expected
     assert (log.count("学習"), log.count("Restart ")) == (runs, runs - 1)
 

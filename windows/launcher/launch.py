@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
 import run  # noqa: E402
-from windows.launcher import desktop, supervisor  # noqa: E402
+from windows.launcher import desktop, restarts  # noqa: E402
 
 TASKS = {
     "setup": ["--setup"],
@@ -105,12 +105,12 @@ def run_task(task: str, arguments: list[str]) -> int:
         print(TRAINING_HELP)
         return code
 
-    restarts, arguments = take_restarts(arguments)
+    n_restarts, arguments = take_restarts(arguments)
     if arguments and not arguments[0].startswith("-"):
         arguments = [flag_for_folder(arguments[0]), *arguments]
     with desktop.keep_awake():
-        return supervisor.supervise(
-            [*command, *arguments], ROOT / "logs", task, restarts, interrupts
+        return restarts.supervise(
+            [*command, *arguments], ROOT / "logs", task, n_restarts, interrupts
         )
 
 
@@ -119,7 +119,7 @@ def run_script(command: list[str], arguments: list[str], interrupts: Sized) -> i
     if not arguments:
         raise UsageError("Drop a Chainer script on run_script.bat, or see run_script.bat --help.")
     with desktop.keep_awake():
-        return supervisor.supervise(
+        return restarts.supervise(
             [*command, *arguments], ROOT / "logs", "run_script", 0, interrupts
         )
 
@@ -131,7 +131,7 @@ def flag_for_folder(folder: str) -> str:
 
 def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
     """Split ``--restarts N`` off the script's own arguments."""
-    restarts, rest = 0, []
+    count, rest = 0, []
     words = iter(arguments)
     for word in words:
         name, equals, value = word.partition("=")
@@ -141,8 +141,8 @@ def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
         value = value if equals else next(words, "")
         if not value.isdecimal():
             raise UsageError(f"--restarts {value!r}: give a whole number, as in --restarts 5.")
-        restarts = int(value)
-    return restarts, rest
+        count = int(value)
+    return count, rest
 
 
 def add_latest_model(task: str, arguments: list[str]) -> list[str]:

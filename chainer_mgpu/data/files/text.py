@@ -126,7 +126,7 @@ def to_number(value: object, where: str) -> float:
     raise InputError(f"{where}: {quote(value)} is not a number. Correct it.")
 
 
-def whole_number(text: str) -> int | None:
+def parse_integer(text: str) -> int | None:
     """The value of ``3``, ``003`` or a spreadsheet's ``3.0`` or ``3.0E+00``; not of ``3,000``."""
     if re.fullmatch(r"\d(\.\d+)?[eE]\+[01]\d", text):
         return int(float(text)) if float(text).is_integer() else None

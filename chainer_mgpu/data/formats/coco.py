@@ -8,7 +8,7 @@ from typing import Any
 
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.splits import split_tags, usual_split
-from chainer_mgpu.data.files.text import clean, reading, to_number, whole_number
+from chainer_mgpu.data.files.text import clean, parse_integer, reading, to_number
 from chainer_mgpu.data.files.tree import Tree, stem
 from chainer_mgpu.data.formats.boxes import Box, Labels, Record, note_angle, stated_size
 from chainer_mgpu.data.formats.documents import objects_under, read_json
@@ -171,5 +171,5 @@ def _id(value: object) -> int | str:
     """``3``, ``3.0`` and ``"3"`` are one id."""
     if type(value) is int:
         return value
-    number = whole_number(_text(value))
+    number = parse_integer(_text(value))
     return _text(value) if number is None else number

@@ -6,7 +6,7 @@ import posixpath
 
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.splits import Tags, usual_split
-from chainer_mgpu.data.files.text import clean, whole_number
+from chainer_mgpu.data.files.text import clean, parse_integer
 from chainer_mgpu.data.files.tree import Tree, extension, stem
 from chainer_mgpu.data.formats.class_folders import LIST_EXTENSIONS, Item, read_folders
 from chainer_mgpu.data.formats.image_lists import find_lists, read_list
@@ -166,7 +166,7 @@ def _compare_with_folders(
     pairs = {(folders[item.path], item.name) for item in items}
     names, labels = map(set, zip(*pairs, strict=True))
     only_renames = len(pairs) == len(names) == len(labels)
-    if only_renames and (is_meant or None not in map(whole_number, labels)):
+    if only_renames and (is_meant or None not in map(parse_integer, labels)):
         return
     image, label, _ = differing[0]
     clash = (

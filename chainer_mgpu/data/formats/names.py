@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files import limits
-from chainer_mgpu.data.files.text import clean, whole_number
+from chainer_mgpu.data.files.text import clean, parse_integer
 from chainer_mgpu.data.files.tree import Tree, extension
 from chainer_mgpu.errors import InputError
 
@@ -62,8 +62,8 @@ def order_names(tree: Tree, listed: Iterable[str], used: Iterable[str]) -> tuple
     used = set(used)
     names = dict.fromkeys(name for name in listed if name in used or name not in NOT_CLASSES)
     others = sorted(used - set(names))
-    if all(whole_number(name) is not None for name in others):
-        others.sort(key=lambda name: whole_number(name) or 0)
+    if all(parse_integer(name) is not None for name in others):
+        others.sort(key=lambda name: parse_integer(name) or 0)
     names.update(dict.fromkeys(others))
     check_class_count(len(names), tree.name)
     spellings: dict[str, str] = {}

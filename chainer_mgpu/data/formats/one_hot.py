@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from chainer_mgpu._runtime.messages import quote
-from chainer_mgpu.data.files.text import clean, whole_number
+from chainer_mgpu.data.files.text import clean, parse_integer
 from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.formats.class_folders import Item
 from chainer_mgpu.data.formats.tables import Table, read_table
@@ -30,7 +30,7 @@ def _class_columns(tree: Tree, table: Table) -> dict[int, str]:
         values = table.values(column)
         if column == table.path_column or not (name or values):
             continue
-        if not name or not set(map(whole_number, values)) <= {0, 1}:
+        if not name or not set(map(parse_integer, values)) <= {0, 1}:
             raise InputError(
                 f"{tree.show(table.path)}: column {column + 1} needs a class as its heading, and "
                 "only 0 or 1 below it. Correct or remove it."
@@ -42,7 +42,7 @@ def _class_columns(tree: Tree, table: Table) -> dict[int, str]:
 def _read_rows(tree: Tree, table: Table, columns: dict[int, str]) -> list[Item]:
     items = []
     for image, number, cells in table.images(tree):
-        marked = {name for column, name in columns.items() if whole_number(cells[column])}
+        marked = {name for column, name in columns.items() if parse_integer(cells[column])}
         marked.discard(_NO_CLASS)
         if len(marked) == 1:
             items.append(Item(image, marked.pop(), tree.tags(table.path)))

@@ -13,7 +13,7 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files import limits
 from chainer_mgpu.data.files.images import has_image_extension
 from chainer_mgpu.data.files.splits import split_tags, usual_split
-from chainer_mgpu.data.files.text import clean, content_lines, whole_number
+from chainer_mgpu.data.files.text import clean, content_lines, parse_integer
 from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.formats.names import check_class_count
 from chainer_mgpu.errors import InputError
@@ -63,7 +63,7 @@ class Table(NamedTuple):
         """The class of each label. A spreadsheet writes 3 as 3.0, so numbers get one spelling."""
         names, spellings = {}, dict[str, str]()
         for label in sorted(self.values(column)):
-            number = whole_number(label)
+            number = parse_integer(label)
             names[label] = label if number is None else str(number)
             if (first := spellings.setdefault(names[label], label)) != label:
                 tree.problems.note(
@@ -170,7 +170,7 @@ def _split_at_spaces(line: str) -> list[str]:
     ends = [word.end() for word in words if has_image_extension(word[0].strip('"'))]
     if not ends:
         return line.rsplit(maxsplit=1)
-    if ends[0] == len(line) and whole_number(words[0][0]) is not None:
+    if ends[0] == len(line) and parse_integer(words[0][0]) is not None:
         return line.split(maxsplit=1)  # the label comes first
     return [line[: ends[0]].strip('"'), line[ends[0] :].strip().strip('"')]
 

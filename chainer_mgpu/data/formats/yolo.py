@@ -13,7 +13,7 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files import limits
 from chainer_mgpu.data.files.images import has_image_extension
 from chainer_mgpu.data.files.splits import split_tags, usual_split
-from chainer_mgpu.data.files.text import clean, content_lines, to_number, whole_number
+from chainer_mgpu.data.files.text import clean, content_lines, parse_integer, to_number
 from chainer_mgpu.data.files.tree import Tree, absolute, extension, stem
 from chainer_mgpu.data.formats.boxes import Box, Labels, Record
 from chainer_mgpu.data.formats.documents import read_yaml
@@ -91,7 +91,7 @@ def _find_settings(tree: Tree) -> list[str]:
 def _yaml_names(settings: dict[str, Any], shown: str) -> list[str]:
     names = settings.get("names")
     if isinstance(names, dict):
-        by_number = {whole_number(clean(key)): name for key, name in names.items()}
+        by_number = {parse_integer(clean(key)): name for key, name in names.items()}
         names = [by_number.get(number) for number in range(len(names))]
     if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):
         raise InputError(
@@ -99,7 +99,7 @@ def _yaml_names(settings: dict[str, Any], shown: str) -> list[str]:
             "Write, for instance: names: [cat, dog]"
         )
     count = settings.get("nc")
-    if isinstance(count, str) and whole_number(count) not in (None, len(names)):
+    if isinstance(count, str) and parse_integer(count) not in (None, len(names)):
         raise InputError(
             f'{shown}: "nc" is {count}, but "names" has {len(names)}. Make them agree.'
         )
@@ -213,13 +213,13 @@ def _read_labels(tree: Tree, path: str, names: list[str] | None, has_keypoints: 
 
 def _ends_in_keypoints(fields: list[str]) -> bool:
     """A keypoint is x, y and a visibility of 0, 1 or 2. A polygon has pairs, and no 2."""
-    visibilities = set(map(whole_number, fields[7::3]))
+    visibilities = set(map(parse_integer, fields[7::3]))
     may_be_polygon = len(fields) % 2 == 1 and visibilities in ({0}, {1}, {0, 1})
     return len(fields) % 3 == 2 and visibilities <= {0, 1, 2} and not may_be_polygon
 
 
 def _class_name(field: str, names: list[str] | None, where: str) -> str:
-    number = whole_number(field)
+    number = parse_integer(field)
     if number is None and field in (names or ()):
         return field
     if number is not None and 0 <= number < (limits.CLASSES if names is None else len(names)):

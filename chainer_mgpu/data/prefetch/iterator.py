@@ -17,7 +17,7 @@ from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu._runtime.spawn import pickled_size
 from chainer_mgpu.data.base import Examples
 from chainer_mgpu.data.prefetch.loader import load_here
-from chainer_mgpu.data.prefetch.pool import DATASET, Pool, default_loader_count, name_examples
+from chainer_mgpu.data.prefetch.loaders import DATASET, Loaders, default_loader_count, name_examples
 from chainer_mgpu.data.prefetch.sampling import Cursor, Draw, OrderSampler, Sampler
 from chainer_mgpu.data.prefetch.skipping import Skipper
 from chainer_mgpu.errors import InputError
@@ -56,13 +56,13 @@ class PrefetchIterator(chainer.dataset.Iterator):
     is_new_epoch: bool
     previous_epoch_detail: float | None
     _cursor: Cursor
-    _pool: Pool | None = None  # ``__del__`` also runs after a refused argument
+    _loaders: Loaders | None = None  # ``__del__`` also runs after a refused argument
     _peeked: list[Any] | Exception | None = None  # what loading the first of ``_ahead`` gave
     # ``serialize`` covers these. A checkpoint saves any other attribute that a subclass changes.
     _unsaved_attributes = (
         *("batch_size", "repeat", "shuffle", "n_workers", "is_new_epoch", "previous_epoch_detail"),
-        *("_cursor", "_sampler", "_pool", "_ahead", "_peeked", "_skipper", "order_sampler"),
-        *("n_prefetch", "dataset_timeout", "_batches_of_a_pool"),
+        *("_cursor", "_sampler", "_loaders", "_ahead", "_peeked", "_skipper", "order_sampler"),
+        *("n_prefetch", "dataset_timeout", "_batches_before_restart"),
     )
 
     def __init__(
@@ -95,9 +95,11 @@ class PrefetchIterator(chainer.dataset.Iterator):
         self.order_sampler = order_sampler
         self.n_prefetch = check_whole_number("n_prefetch", n_prefetch, 0)
         self.dataset_timeout = dataset_timeout
-        self._batches_of_a_pool = math.inf
+        self._batches_before_restart = math.inf
         if maxtasksperchild is not None:
-            self._batches_of_a_pool = check_whole_number("maxtasksperchild", maxtasksperchild, 1)
+            self._batches_before_restart = check_whole_number(
+                "maxtasksperchild", maxtasksperchild, 1
+            )
         if n_processes and n_workers is not None:
             raise InputError("n_processes and n_workers mean the same. Give only one of them.")
         if n_processes:  # stock reads 0 as "choose for me"
@@ -144,16 +146,16 @@ class PrefetchIterator(chainer.dataset.Iterator):
 
         It does not wait, and the iterator stays where it is. A failure is left for ``next``.
         """
-        if self._pool is None or not self._ahead:
+        if self._loaders is None or not self._ahead:
             return None
         draws, _ = self._sampler.take(self._cursor, self.batch_size, self.repeat)
         if self._ahead[0][0] != draws:  # after a reset or a load
             return None
         if self._peeked is None:
             try:
-                self._submit_ahead(self._pool)  # now, so that ``next`` has nothing left to do
-                if self._pool.is_ready():
-                    self._peeked = self._skipper.clean(self._pool.collect())
+                self._submit_ahead(self._loaders)  # now, so that ``next`` has nothing left to do
+                if self._loaders.is_ready():
+                    self._peeked = self._skipper.clean(self._loaders.collect())
             except Exception as error:
                 self._peeked = error
             except BaseException:
@@ -170,11 +172,11 @@ class PrefetchIterator(chainer.dataset.Iterator):
 
     def finalize(self) -> None:
         """Stop the loaders. Batches handed out stay valid, and ``next`` would start new ones."""
-        pool, self._pool = self._pool, None
-        if pool is not None:
+        loaders, self._loaders = self._loaders, None
+        if loaders is not None:
             self._ahead.clear()
             self._peeked = None
-            pool.close()
+            loaders.close()
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         """Save or load stock's keys and the seed. Saving leaves the prefetched batches alone."""
@@ -207,7 +209,11 @@ class PrefetchIterator(chainer.dataset.Iterator):
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same place, with loaders of its own."""
         sampler = copy.copy(self._sampler)
-        unloaded: dict[str, Any] = {"_pool": None, "_ahead": collections.deque(), "_peeked": None}
+        unloaded: dict[str, Any] = {
+            "_loaders": None,
+            "_ahead": collections.deque(),
+            "_peeked": None,
+        }
         return {**self.__dict__, **unloaded, "_sampler": sampler}
 
     def _load_here(self, draws: list[Draw]) -> list[Any]:
@@ -220,43 +226,43 @@ class PrefetchIterator(chainer.dataset.Iterator):
                 if self._ahead[0][0] == draws:
                     raise peeked
                 self.finalize()  # the loaders' other replies to that batch are unread
-            if self._pool is not None and self._ahead and self._ahead[0][0] != draws:
+            if self._loaders is not None and self._ahead and self._ahead[0][0] != draws:
                 self._ahead.clear()  # after a reset or a load
-                self._pool.discard()
+                self._loaders.discard()
             if not self._ahead:
                 peeked = None
                 self._submit_first(draws, after)
-            assert self._pool is not None
-            self._submit_ahead(self._pool)
+            assert self._loaders is not None
+            self._submit_ahead(self._loaders)
             self._ahead.popleft()
             if isinstance(peeked, list):
                 return peeked
-            self._warn_if_slow(self._pool, draws)
-            return self._skipper.clean(self._pool.collect())
+            self._warn_if_slow(self._loaders, draws)
+            return self._skipper.clean(self._loaders.collect())
         except BaseException:
             self.finalize()  # a message may be half read; the cursor has not moved
             raise
 
     def _submit_first(self, draws: list[Draw], after: Cursor) -> None:
-        if self._pool is not None and self._pool.n_submitted >= self._batches_of_a_pool:
+        if self._loaders is not None and self._loaders.n_submitted >= self._batches_before_restart:
             self.finalize()
-        if self._pool is None:
+        if self._loaders is None:
             env = {"CHAINER_DTYPE": _dtype_name()}
-            self._pool = Pool(self.dataset, self.n_workers, env, self._skipper.n_substitutes)
-        self._pool.submit(draws)
+            self._loaders = Loaders(self.dataset, self.n_workers, env, self._skipper.n_substitutes)
+        self._loaders.submit(draws)
         self._ahead.append((draws, after))
 
-    def _submit_ahead(self, pool: Pool) -> None:
+    def _submit_ahead(self, loaders: Loaders) -> None:
         wanted = max(_BATCHES_AHEAD, self.n_prefetch, 2 * self.n_workers // self.batch_size)
-        while len(self._ahead) <= wanted and pool.n_submitted < self._batches_of_a_pool:
+        while len(self._ahead) <= wanted and loaders.n_submitted < self._batches_before_restart:
             draws, after = self._sampler.take(self._ahead[-1][1], self.batch_size, self.repeat)
             if not draws:
                 break
-            pool.submit(draws)
+            loaders.submit(draws)
             self._ahead.append((draws, after))
 
-    def _warn_if_slow(self, pool: Pool, draws: list[Draw]) -> None:
-        if self.dataset_timeout is not None and not pool.is_ready(self.dataset_timeout):
+    def _warn_if_slow(self, loaders: Loaders, draws: list[Draw]) -> None:
+        if self.dataset_timeout is not None and not loaders.is_ready(self.dataset_timeout):
             names = name_examples(self.dataset, [draw.example for draw in draws])
             warn(
                 f"The examples {names} have not come in {self.dataset_timeout:g} s. Check the "

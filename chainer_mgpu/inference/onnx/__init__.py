@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from chainer_mgpu._runtime.files import replacing
+from chainer_mgpu._runtime.files import make_folder, replacing
 from chainer_mgpu._runtime.findings import pip_command
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.experiment.outputs import make_folder
-
-if TYPE_CHECKING:
-    from chainer_mgpu.inference.trained_model import TrainedModel
 
 
-def export(loaded: TrainedModel, path: Path) -> None:
+def export(loaded: Any, path: Path) -> None:
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise InputError(f"{path} is no name for an ONNX file. Name a file that ends in .onnx.")
     for name in ("onnx", "onnxruntime"):

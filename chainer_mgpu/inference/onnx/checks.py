@@ -10,16 +10,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from chainer_mgpu._results.trained import describe_model
+from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.detection.boxes import suppress_by_class
-from chainer_mgpu.detection.inference import Detections, detect
-from chainer_mgpu.detection.prediction import clip_to_picture
+from chainer_mgpu.detection.detecting import Detections, detect
+from chainer_mgpu.detection.drawing import clip_to_picture
 from chainer_mgpu.errors import RunError
-from chainer_mgpu.experiment.trained import describe_model
-from chainer_mgpu.inference.classifier import probabilities_of
 from chainer_mgpu.inference.onnx import pipelines
 from chainer_mgpu.inference.onnx.graph import Graph
-from chainer_mgpu.inference.trained_model import TrainedModel
 
 _SCORE_TOLERANCE = 2e-3
 _PIXEL_TOLERANCE = 2  # levels: each of the two passes of a resize may round the other way
@@ -27,7 +26,7 @@ _BOX_TOLERANCE = 2e-3  # of the input's side
 _CANDIDATES = 200  # on which suppression is checked
 
 
-def checked_file(loaded: TrainedModel) -> bytes:
+def checked_file(loaded: Any) -> bytes:
     model, size, graph = loaded.model, loaded.settings["size"], Graph()
     if model.xp is not np:
         model = copy.deepcopy(model)
@@ -47,7 +46,7 @@ def checked_file(loaded: TrainedModel) -> bytes:
     return content
 
 
-def _serialized(graph: Graph, loaded: TrainedModel) -> bytes:
+def _serialized(graph: Graph, loaded: Any) -> bytes:
     facts = {
         "label_names": loaded.label_names,
         "pixel_range": loaded.pixel_range,

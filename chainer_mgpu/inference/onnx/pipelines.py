@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chainer_mgpu.detection.coder import MAX_LOG_SCALE, BoxCoder
+from chainer_mgpu.detection.ssd.coder import MAX_LOG_SCALE, BoxCoder
 from chainer_mgpu.inference.onnx.graph import Graph, floats, ints
 from chainer_mgpu.inference.onnx.tracing import add_network
 

@@ -15,7 +15,7 @@ import numpy as np
 from chainer_mgpu._runtime.shared_memory import SharedBlock
 from chainer_mgpu.errors import InputError, RunError
 from chainer_mgpu.launch.processes.mailbox import Mailbox
-from chainer_mgpu.launch.processes.messages import Channel
+from chainer_mgpu.launch.processes.messages import Route
 
 T = TypeVar("T")
 
@@ -29,11 +29,11 @@ class LocalCommunicator:
         mailbox: None for a process that is alone.
     """
 
-    def __init__(self, mailbox: Mailbox | None = None, channel: Channel = ()) -> None:
+    def __init__(self, mailbox: Mailbox | None = None, route: Route = ()) -> None:
         self.rank = 0 if mailbox is None else mailbox.rank
         self.size = 1 if mailbox is None else mailbox.size
         self._mailbox = mailbox
-        self._channel = channel
+        self._route = route
         self._duplicates = itertools.count()
         self._blocks: list[SharedBlock] = []
 
@@ -47,8 +47,8 @@ class LocalCommunicator:
         return self.size
 
     def Dup(self) -> LocalCommunicator:
-        """An independent channel, for another thread. All processes make them in one order."""
-        return LocalCommunicator(self._mailbox, (*self._channel, next(self._duplicates)))
+        """An independent route, for another thread. All processes make them in one order."""
+        return LocalCommunicator(self._mailbox, (*self._route, next(self._duplicates)))
 
     def Free(self) -> None:
         for block in self._blocks:
@@ -90,10 +90,10 @@ class LocalCommunicator:
         return self._exchange(f"scatter from rank {root}", values)[root]
 
     def send(self, value: Any, dest: int, tag: int = 0) -> None:
-        self._mailbox_for(dest).send(dest, (*self._channel, "tag", tag), pickle.dumps(value))
+        self._mailbox_for(dest).send(dest, (*self._route, "tag", tag), pickle.dumps(value))
 
     def recv(self, *, source: int, tag: int = 0) -> Any:
-        return pickle.loads(self._mailbox_for(source).receive(source, (*self._channel, "tag", tag)))
+        return pickle.loads(self._mailbox_for(source).receive(source, (*self._route, "tag", tag)))
 
     def Bcast(self, array: np.ndarray, root: int = 0) -> None:
         if self.size == 1 or array.nbytes <= _LARGEST_PICKLED_BYTES:
@@ -140,10 +140,10 @@ class LocalCommunicator:
         others = [rank for rank in range(self.size) if rank != self.rank]
         for rank in others:
             content = pickle.dumps((operation, values[rank]), pickle.HIGHEST_PROTOCOL)
-            self._mailbox_for(rank).send(rank, self._channel, content)
+            self._mailbox_for(rank).send(rank, self._route, content)
         found = list(values)
         for rank in others:
-            theirs, found[rank] = pickle.loads(self._mailbox_for(rank).receive(rank, self._channel))
+            theirs, found[rank] = pickle.loads(self._mailbox_for(rank).receive(rank, self._route))
             if theirs != operation:
                 raise RunError(
                     f"The processes are out of step: rank {self.rank} is at {operation}, and rank "

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from chainer_mgpu.errors import RunError
-from chainer_mgpu.launch.processes.messages import Channel, Ended, PeerMessage, Signal
+from chainer_mgpu.launch.processes.messages import Ended, PeerMessage, Route, Signal
 
 _POLL_SECONDS = 0.2  # on Windows, a wait with no limit keeps signal handlers from running
 
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.2  # on Windows, a wait with no limit keeps signal handlers fr
 class Mailbox:
     """A thread takes in all that comes, so a sender never waits for its receiver.
 
-    Any thread may send and receive. Messages from one process on one channel keep their order.
+    Any thread may send and receive. Messages from one process on one route keep their order.
     """
 
     def __init__(self, connection: Connection, rank: int, size: int) -> None:
@@ -28,19 +28,19 @@ class Mailbox:
         self._connection = connection
         self._sending = threading.Lock()
         self._arrival = threading.Condition()
-        self._letters: dict[tuple[int, Channel], collections.deque[bytes]] = (
-            collections.defaultdict(collections.deque)
+        self._letters: dict[tuple[int, Route], collections.deque[bytes]] = collections.defaultdict(
+            collections.deque
         )
         self._ended: set[int] = set()
         threading.Thread(target=self._take_in, daemon=True).start()
 
-    def send(self, destination: int, channel: Channel, content: bytes) -> None:
+    def send(self, destination: int, route: Route, content: bytes) -> None:
         with self._sending:
-            self._connection.send(PeerMessage(self.rank, destination, channel, content))
+            self._connection.send(PeerMessage(self.rank, destination, route, content))
 
-    def receive(self, source: int, channel: Channel) -> bytes:
+    def receive(self, source: int, route: Route) -> bytes:
         with self._arrival:
-            letters = self._letters[source, channel]
+            letters = self._letters[source, route]
             self._wait_until(lambda: bool(letters) or source in self._ended)
             if letters:
                 return letters.popleft()
@@ -81,7 +81,7 @@ class Mailbox:
             if isinstance(message, Ended):
                 self._ended.add(message.rank)
             else:
-                self._letters[message.source, message.channel].append(message.content)
+                self._letters[message.source, message.route].append(message.content)
             self._arrival.notify_all()
 
 

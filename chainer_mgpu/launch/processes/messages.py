@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-Channel = tuple[int | str, ...]
+Route = tuple[int | str, ...]
 
 
 class PeerMessage(NamedTuple):
@@ -12,7 +12,7 @@ class PeerMessage(NamedTuple):
 
     source: int
     destination: int
-    channel: Channel
+    route: Route
     content: bytes
 
 

@@ -51,18 +51,18 @@ class Broadcaster:
             download.wait()
             tell(k)
         if threads is not None:
-            bus = transfer.Bus(self._device, overlap=True)
-            bus.follow_current_stream()
-            threads.start(functools.partial(self._send, later, bus, tell))
+            copier = transfer.Copier(self._device, overlap=True)
+            copier.follow_current_stream()
+            threads.start(functools.partial(self._send, later, copier, tell))
 
     def _gather(self, k: int, arrays: list[Array | None], out: np.ndarray | None = None) -> Array:
         bucket = self._layout.state[k]
         return transfer.gather(bucket, bucket.pick(arrays), self._device, out)
 
     def _send(
-        self, flats: dict[int, Array], bus: transfer.Bus, tell: Callable[[int], None]
+        self, flats: dict[int, Array], copier: transfer.Copier, tell: Callable[[int], None]
     ) -> None:
-        downloads = {k: bus.download_followed(flat, self._hosts[k]) for k, flat in flats.items()}
+        downloads = {k: copier.download_followed(flat, self._hosts[k]) for k, flat in flats.items()}
         flats.clear()
         for k in list(downloads):
             downloads.pop(k).wait()  # and its memory goes back to the pool
@@ -89,12 +89,12 @@ class Receiver:
         self._hosts = hosts
         self._copy = copy
         self._wait = wait
-        self._bus = transfer.Bus(device, False)
+        self._copier = transfer.Copier(device, False)
         self._n_taken = len(layout.state)
 
     def start(self, overlap: bool) -> None:
         self._copy.bind_arrays()
-        self._bus = transfer.Bus(self._device, overlap)
+        self._copier = transfer.Copier(self._device, overlap)
         self._n_taken = 0
         if not overlap:
             self.finish()
@@ -116,12 +116,12 @@ class Receiver:
             k = self._n_taken
             bucket = self._layout.state[k]
             self._wait(k)
-            self._bus.upload_into(bucket, self._hosts[k], bucket.pick(self._copy.arrays))
+            self._copier.upload_into(bucket, self._hosts[k], bucket.pick(self._copy.arrays))
             self._n_taken += 1
             if k >= len(self._layout.persistents):
                 for variable in bucket.pick(variables):
                     variable._data = variable._data.copy()  # a plain list again
-        self._bus.await_uploads()
+        self._copier.await_uploads()
 
 
 class _Awaited(list[Any]):

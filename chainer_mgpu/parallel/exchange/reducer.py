@@ -38,7 +38,7 @@ class Reducer:
         self._threads = threads
         self._rounds = rounds
         self._overlap = overlap
-        self._bus = transfer.Bus(device, overlap)
+        self._copier = transfer.Copier(device, overlap)
         self._changed = threading.Condition()
         self._is_cancelled = False
         # For each bucket still to add: whether each replica that is ready has a gradient in it.
@@ -54,7 +54,7 @@ class Reducer:
         """Take the first replica's bucket. Its sum will replace what ``flat`` holds."""
         if flat is not None:
             hosts = self._hosts[0]
-            self._downloads[k] = self._bus.download(flat, hosts[k] if hosts else None)
+            self._downloads[k] = self._copier.download(flat, hosts[k] if hosts else None)
         self.ready(0, k, flat is not None)
 
     def ready(self, replica: int, k: int, has_gradient: bool) -> None:
@@ -72,7 +72,7 @@ class Reducer:
             self._add_all()
         if self._is_cancelled:
             raise Cancelled
-        self._bus.await_uploads()
+        self._copier.await_uploads()
         flats = {k: download.source for k, download in self._downloads.items()}
         for k, total in self._left_on_host.items():
             flats[k] = self._device.send(total)
@@ -108,6 +108,6 @@ class Reducer:
             return
         self._rounds.ranks.add_up(total)
         if own:
-            self._bus.upload(total, own.source)
+            self._copier.upload(total, own.source)
         else:
             self._left_on_host[k] = total

@@ -56,7 +56,7 @@ class Download(NamedTuple):
         return self.host
 
 
-class Bus:
+class Copier:
     """One device's copies of buckets. With ``overlap``, a GPU's run beside its kernels."""
 
     def __init__(self, device: Device, overlap: bool) -> None:

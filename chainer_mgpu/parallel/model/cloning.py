@@ -20,8 +20,8 @@ from chainer.backends import cuda
 from chainer_mgpu._runtime import spawn
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.model import guards
+from chainer_mgpu.parallel.model.attributes import FOREIGN, Watched
 from chainer_mgpu.parallel.model.members import Members
-from chainer_mgpu.parallel.model.snapshot import FOREIGN, Watched
 
 _BUILT_IN_ATTRIBUTES = {*vars(chainer.Parameter()), "_has_chainerx_array"} - {"initializer"}
 

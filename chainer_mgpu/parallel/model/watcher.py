@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import chainer
 
+from chainer_mgpu.parallel.model.attributes import Snapshot
 from chainer_mgpu.parallel.model.members import ARRAY_TYPES, Members, Place, is_recurrent_state
-from chainer_mgpu.parallel.model.snapshot import Snapshot
 
 
 class Edit(NamedTuple):

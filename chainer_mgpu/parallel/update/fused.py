@@ -55,7 +55,7 @@ class _StandIns(chainer.Link):
         return ((f"/{p.name}", p) for p in self.params(include_uninit))
 
 
-class _Group:
+class _FusedParameters:
     """Parameters whose optimizer states are views of one flat state."""
 
     def __init__(self, bucket: Bucket, members: list[chainer.Parameter], device: Device) -> None:
@@ -107,7 +107,7 @@ class FusedUpdate:
 
     def __init__(self) -> None:
         self._plan: list[Any] = []
-        self._groups: list[_Group] = []
+        self._groups: list[_FusedParameters] = []
         self._others: list[chainer.Parameter] = []
 
     def __call__(self, optimizer: chainer.Optimizer, device: Device) -> None:
@@ -162,7 +162,9 @@ class FusedUpdate:
             b for group in alike.values() for b in fill_buckets((i, specs[i]) for i in group)
         ]
         buckets = [bucket for bucket in buckets if len(bucket.indices) >= _MIN_GROUP]
-        self._groups = [_Group(bucket, bucket.pick(parameters), device) for bucket in buckets]
+        self._groups = [
+            _FusedParameters(bucket, bucket.pick(parameters), device) for bucket in buckets
+        ]
         fused = {i for bucket in buckets for i in bucket.indices}
         self._others = [parameter for i, parameter in enumerate(parameters) if i not in fused]
 

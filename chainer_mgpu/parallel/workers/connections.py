@@ -14,7 +14,7 @@ import chainer
 import numpy as np
 
 from chainer_mgpu._runtime.shared_memory import SharedBlock
-from chainer_mgpu._runtime.spawn import Worker, WorkerDied, dumps
+from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel.exchange.host_threads import POLL_SECONDS
 from chainer_mgpu.parallel.failures import Cancel, Cancelled, Failure
@@ -125,7 +125,7 @@ class ProcessConnection(Connection):
         env = dict.fromkeys(names, str(blas_threads))
         env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
-        self._worker = Worker(_serve_in_process, name=name, cuda=cuda, env=env)
+        self._worker = Child(_serve_in_process, name=name, cuda=cuda, env=env)
         self._block = SharedBlock.create(0)
         self._sending = threading.Lock()
         self._is_closing = False
@@ -173,7 +173,7 @@ class ProcessConnection(Connection):
                 self._deliver(self._worker.recv())
         except Exception as error:
             if not self._is_closing:
-                cause = str(error) if isinstance(error, WorkerDied) else repr(error)
+                cause = str(error) if isinstance(error, ChildDied) else repr(error)
                 self._deliver(Failure(RunError, f"Lost {self._worker.name}. {cause}"))
 
 

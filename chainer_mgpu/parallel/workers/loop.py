@@ -68,7 +68,7 @@ class _Worker:
         self._receiver = Receiver(
             setup.layout, device, setup.state.flats, self._copy, self._await_weights
         )
-        self._bus = transfer.Bus(device, False)
+        self._copier = transfer.Copier(device, False)
         self._ready_weights: set[int] = set()
         self._in_flight: collections.deque[tuple[int, transfer.Download]] = collections.deque()
         self._unpacked: dict[str, tuple[Packed, Any]] = {}
@@ -97,7 +97,7 @@ class _Worker:
         )
         thread_state = unpack(order.thread_state, self._device, replica.members)
         guards = {order.guard.name: order.guard} if order.guard else {}
-        self._bus = transfer.Bus(self._device, job.overlap)
+        self._copier = transfer.Copier(self._device, job.overlap)
         if order.loads_state:
             self._receiver.start(job.overlap)
         with thread_state.entered(), added(chainer.get_function_hooks(), guards):
@@ -159,7 +159,7 @@ class _Worker:
         if flat is None:
             self._channel.send(GradientsReady(k, False))
         else:
-            self._in_flight.append((k, self._bus.download(flat, self._setup.results.flats[k])))
+            self._in_flight.append((k, self._copier.download(flat, self._setup.results.flats[k])))
         while self._in_flight and self._in_flight[0][1].is_done():
             self._announce_oldest()
 

@@ -1,0 +1,1 @@
+"""Layers for the CPU, in NumPy and its BLAS."""

@@ -1,0 +1,1 @@
+"""A result folder: its files, its settings and its weights."""

@@ -1,0 +1,166 @@
+"""The files of an output folder, which is all that evaluation and prediction need."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+import filelock
+import numpy as np
+
+from chainer_mgpu._runtime.files import (
+    build_folder,
+    make_folder,
+    rename,
+    write_error,
+    writing,
+)
+from chainer_mgpu._runtime.messages import note
+from chainer_mgpu.errors import InputError
+
+SETTINGS = "settings.json"
+MODEL = "model.npz"
+BEST_MODEL = "best_model.npz"
+LOG = "log"
+EXAMPLES = "examples.json"
+GENERATED_DATA = "generated-data"
+_IS_VALID: dict[str, Callable[[Any], bool]] = {  # people edit these, to rename or to move things
+    "data": lambda value: isinstance(value, str | None),
+    "model": lambda value: isinstance(value, str),
+    "size": lambda value: isinstance(value, int) and value > 0,
+    "label_names": lambda value: (
+        isinstance(value, list)
+        and all(isinstance(name, str) for name in value)
+        and len(value) == len(set(value))
+    ),
+}
+
+
+def save_model(
+    path: str | os.PathLike[str], link: chainer.Link, note: Mapping[str, Any] | None = None
+) -> None:
+    """Writes a stock ``.npz``, whole or not at all. Weights in float16 are widened to float32.
+
+    ``note``, such as the iteration and the score, becomes the archive's comment as JSON.
+    """
+    serializer = chainer.serializers.DictionarySerializer()
+    serializer.save(link)
+    arrays = {
+        key: array.astype(np.float32) if array.dtype == np.float16 else array
+        for key, array in serializer.target.items()
+        if array.dtype != object  # a lazy parameter that no step has reached
+    }
+    with writing(Path(path)) as file, zipfile.ZipFile(file, "w") as npz:
+        npz.comment = json.dumps(note).encode() if note else b""
+        for key, array in arrays.items():
+            with npz.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read_model_note(path: Path) -> dict[str, Any]:
+    """A model's ``iteration`` and, if it was scored, its ``key``, ``score`` and ``validation``.
+
+    It is empty for a file that has no usable note.
+    """
+    try:
+        with zipfile.ZipFile(path) as npz:
+            found = json.loads(npz.comment)
+    except (OSError, ValueError, RecursionError, NotImplementedError, zipfile.BadZipFile):
+        return {}
+    if not isinstance(found, dict):
+        return {}
+    fields: dict[str, type] = {"iteration": int}
+    if len(found) > 1:
+        fields |= {"key": str, "score": float, "validation": str}
+    return found if all(isinstance(found.get(k), kind) for k, kind in fields.items()) else {}
+
+
+def set_aside(out: Path, names: Sequence[str], reason: str) -> None:
+    """Moves those of the models that exist into a new folder, with a copy of the settings."""
+    names = [name for name in names if (out / name).is_file()]
+    if not names:
+        return
+    folders = (out / f"earlier_{number}" for number in itertools.count(1))
+    aside = next(folder for folder in folders if not folder.exists())
+    try:
+        aside.mkdir()
+        if (out / SETTINGS).exists():
+            shutil.copyfile(out / SETTINGS, aside / SETTINGS)
+        for name in names:
+            rename(out / name, aside / name, retry_seconds=1)
+    except OSError as error:
+        raise write_error(aside, error) from error
+    note(f"This run {reason}, so the earlier {' and '.join(names)} moved to {aside}.")
+
+
+def generate_once(out: Path, write: Callable[[Path], object]) -> Path:
+    """Has ``write`` fill a folder inside ``out``, unless an earlier run or another rank did."""
+    folder = make_folder(out) / GENERATED_DATA
+    with filelock.FileLock(out / f".{GENERATED_DATA}.lock"):
+        if not folder.is_dir():
+            build_folder(folder, write)
+    return folder
+
+
+def folder_of(result: str | os.PathLike[str]) -> Path:
+    """The output folder, given that folder or a file in it."""
+    return Path(result).parent if Path(result).is_file() else Path(result)
+
+
+def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings of the run that wrote ``result``, its folder or a file in it.
+
+    ``needs`` names the keys without which the folder is refused.
+    """
+    path = folder_of(result) / SETTINGS
+    try:
+        settings = json.loads(path.read_bytes())  # finds the encoding, should an editor change it
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read ({error.strerror}). Name the --out folder of a training run."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not JSON in UTF-8 ({error}). Mend it, or run the whole training command "
+            "again to rewrite it."
+        ) from None
+    settings = settings if isinstance(settings, dict) else {}
+    for key in needs:
+        if key not in settings or not _IS_VALID.get(key, lambda _: True)(settings[key]):
+            raise InputError(
+                f'{path} has no usable "{key}". Name the --out folder of this example\'s train.py.'
+            )
+    return settings
+
+
+def settings_if_any(folder: Path) -> dict[str, Any]:
+    """The settings in a folder, or none if it has no readable ones."""
+    try:
+        return read_settings(folder)
+    except InputError:
+        return {}
+
+
+def find_weights(result: str | os.PathLike[str], best: bool = False) -> Path:
+    """``result`` itself if it is a file, else the last or the best model in that folder."""
+    path = Path(result)
+    if path.is_dir():
+        path /= BEST_MODEL if best else MODEL
+    if not path.is_file():
+        raise InputError(
+            f"{path} does not exist. A training run writes {MODEL} at its first validation."
+        )
+    return path
+
+
+def find_data(result: str | os.PathLike[str]) -> str:
+    """The data that the run in ``result`` trained on."""
+    data = read_settings(result, needs=["data"])["data"]
+    return str(folder_of(result) / GENERATED_DATA) if data is None else data

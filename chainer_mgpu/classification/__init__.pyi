@@ -1,0 +1,14 @@
+from .evaluator import ClassificationEvaluator as ClassificationEvaluator
+from .evaluator import logits_of as logits_of
+from .loss import WeightedClassifier as WeightedClassifier
+from .loss import balancing_weights as balancing_weights
+from .metrics import Scores as Scores
+from .networks import build_model as build_model
+from .networks import load_model as load_model
+from .networks import load_pretrained as load_pretrained
+from .plots import plot_confusion as plot_confusion
+from .plots import plot_roc as plot_roc
+from .report import write_report as write_report
+from .shapes import write_shapes as write_shapes
+from .transform import ResizedDataset as ResizedDataset
+from .transform import resize as resize

@@ -1,0 +1,134 @@
+"""Images in, detections out, on whatever device the model is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import chainer
+import numpy as np
+from chainercv.links.model.ssd import SSD
+from chainercv.transforms import resize_bbox
+
+from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu.detection import tiles
+from chainer_mgpu.detection.boxes import suppress_by_class
+from chainer_mgpu.detection.ssd.coder import BoxCoder
+from chainer_mgpu.detection.ssd.default_boxes import object_shares
+from chainer_mgpu.detection.ssd.loss import weight_dtype
+
+# Far above what a trained model passes at a score of 0.01. An untrained SSD300 passes 170,000.
+MAX_CANDIDATES = 20_000
+_FEWEST_CANDIDATES = 200  # of one window, however many windows share the picture's limit
+_PIXELS_AT_ONCE = 2**19  # of windows, in one forward pass
+
+
+class Detections(NamedTuple):
+    """The objects found in one image.
+
+    Attributes:
+        bbox: ``(R, 4)`` float32 ``(y_min, x_min, y_max, x_max)`` in the image's pixels.
+        label: ``(R,)`` int32.
+        score: ``(R,)`` float32.
+    """
+
+    bbox: np.ndarray
+    label: np.ndarray
+    score: np.ndarray
+
+    def select(self, rows: np.ndarray) -> Detections:
+        """The objects that a mask or an array of indices picks."""
+        return Detections(self.bbox[rows], self.label[rows], self.score[rows])
+
+
+def detect(
+    model: Any, imgs: Sequence[np.ndarray], max_candidates: int | None = MAX_CANDIDATES
+) -> list[Detections]:
+    """Do what ``SSD.predict`` does, with the model's thresholds, but decode on the host.
+
+    Unlike ``predict`` it works after ``to_device`` and in half precision, and keeps detections
+    whose logits overflow a plain softmax. A detector with a ``predict`` of its own uses that.
+    After :func:`use_tiles`, each image is searched in overlapping windows.
+
+    Args:
+        model: A ChainerCV detector.
+        imgs: ``(3, H, W)`` RGB images with values from 0 to 255.
+        max_candidates: How many (box, class) pairs of an image enter non-maximum suppression,
+            best first, or None for all. A score above 0.5 always does.
+    """
+    if len(imgs) == 0:
+        return []
+    tile = getattr(model, "tile", None)
+    if tile:
+        return [_detect_in_windows(model, img, tile, max_candidates) for img in imgs]
+    return _detect_whole(model, imgs, max_candidates)
+
+
+def use_tiles(model: Any, tile: int | None, dataset: Any = None) -> None:
+    """Have ``model`` work on windows of ``tile`` pixels, or on whole pictures for None.
+
+    ``TrainingSet``, :func:`detect` and ``DetectionEvaluator`` follow it. With the training
+    ``dataset``, it warns of objects that are too large for the windows.
+    """
+    model.tile = tile
+    if not tile or dataset is None:
+        return
+    longest = object_shares(dataset, tile)[0].max(axis=1)
+    too_large = np.count_nonzero(longest > tiles.LARGEST_OBJECT)
+    if too_large:
+        warn(
+            f"--tile {tile}: {too_large} of {len(longest)} objects are longer than "
+            f"{tiles.LARGEST_OBJECT * tile:.0f} px, so they may be found in parts. Use a larger "
+            "--tile, with a --size to scale it down to."
+        )
+
+
+def _detect_in_windows(
+    model: Any, img: np.ndarray, tile: int, max_candidates: int | None
+) -> Detections:
+    pixels, shape = img.transpose(1, 2, 0), img.shape[1:]
+    corners = tiles.window_corners(shape, tile)
+    fill = np.ravel(model.mean)
+    at_once = max(1, _PIXELS_AT_ONCE // model.insize**2)
+    in_a_window = None
+    if max_candidates is not None:
+        in_a_window = max(max_candidates // len(corners), _FEWEST_CANDIDATES)
+    parts = []
+    for first in range(0, len(corners), at_once):
+        batch = corners[first : first + at_once]
+        windows = [tiles.cut(pixels, corner, tile, fill).transpose(2, 0, 1) for corner in batch]
+        for corner, found in zip(batch, _detect_whole(model, windows, in_a_window), strict=True):
+            bbox = found.bbox + np.tile(corner, 2).astype(np.float32)
+            own = tiles.belongs_to_window(bbox, corner, tile, shape)
+            parts.append(found._replace(bbox=bbox).select(own))
+    found = Detections(*map(np.concatenate, zip(*parts, strict=True)))
+    found = found.select(np.argsort(found.label, kind="stable"))
+    if model.nms_thresh is None:
+        return found
+    return found.select(suppress_by_class(found.bbox, found.label, found.score, model.nms_thresh))
+
+
+def _detect_whole(
+    model: Any, imgs: Sequence[np.ndarray], max_candidates: int | None
+) -> list[Detections]:
+    device = model.device
+    with chainer.using_device(device):
+        if type(model).predict is not SSD.predict:
+            found = zip(*model.predict(imgs), strict=True)
+            return [Detections(*map(chainer.backends.cuda.to_cpu, arrays)) for arrays in found]
+        x = np.stack([model._prepare(img) for img in imgs]).astype(weight_dtype(model))
+        with chainer.using_config("train", False), chainer.no_backprop_mode():
+            outputs = model(device.send(x))
+        mb_locs, mb_confs = (
+            chainer.backends.cuda.to_cpu(y.array).astype(np.float32, copy=False) for y in outputs
+        )
+
+    coder = BoxCoder.of(model)
+    detections = []
+    for img, mb_loc, mb_conf in zip(imgs, mb_locs, mb_confs, strict=True):
+        bbox, label, score = coder.decode(
+            mb_loc, mb_conf, model.nms_thresh, model.score_thresh, max_candidates
+        )
+        bbox = resize_bbox(bbox, (model.insize, model.insize), img.shape[1:])
+        detections.append(Detections(bbox, label, score))
+    return detections

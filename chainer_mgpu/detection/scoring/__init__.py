@@ -1,0 +1,1 @@
+"""A detector's scores, and the report that shows them."""

@@ -1,0 +1,1 @@
+"""The SSD networks, with their default boxes, loss and first weights."""

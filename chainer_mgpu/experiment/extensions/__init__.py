@@ -1,0 +1,1 @@
+"""The trainer extensions that print, and that fill a result folder."""
