@@ -18,6 +18,7 @@ from chainer_mgpu import classification, detection
 from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._cuda.tuning import choose_kernels
 from chainer_mgpu._runtime.spawn import Child
+from chainer_mgpu.detection.models import MODELS as DETECTORS
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel import ParallelUpdater
 from chainer_mgpu.parallel.exchange import transfer
@@ -100,7 +101,7 @@ def build_updater(
 
 def _workload(name: str) -> tuple[chainer.Link, tuple[Any, ...], Any]:
     random = np.random.RandomState(0)
-    if not name.startswith("ssd"):
+    if name not in DETECTORS:
         img = random.randint(256, size=(3, 224, 224), dtype=np.uint8)
         net = classification.build_model(name, _N_CLASSES)
         return chainer.links.Classifier(net), (img, np.int32(0)), None

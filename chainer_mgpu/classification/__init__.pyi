@@ -3,9 +3,9 @@ from .evaluator import logits_of as logits_of
 from .loss import WeightedClassifier as WeightedClassifier
 from .loss import balancing_weights as balancing_weights
 from .metrics import Scores as Scores
-from .networks import build_model as build_model
-from .networks import load_model as load_model
-from .networks import load_pretrained as load_pretrained
+from .models import build_model as build_model
+from .models import load_model as load_model
+from .models import load_pretrained as load_pretrained
 from .plots import plot_confusion as plot_confusion
 from .plots import plot_roc as plot_roc
 from .report import write_report as write_report

@@ -6,7 +6,9 @@ from .detecting import use_tiles as use_tiles
 from .drawing import as_coco as as_coco
 from .drawing import predict_and_draw as predict_and_draw
 from .evaluator import DetectionEvaluator as DetectionEvaluator
-from .recipes import RECIPES as RECIPES
+from .models import RECIPES as RECIPES
+from .models import build_model as build_model
+from .models import load_model as load_model
 from .scoring.report import write_report as write_report
 from .shapes import write_shapes as write_shapes
 from .sources import add_exif_flag as add_exif_flag
@@ -14,8 +16,6 @@ from .sources import open_split as open_split
 from .ssd.default_boxes import choose_default_boxes as choose_default_boxes
 from .ssd.loss import MultiboxTrainChain as MultiboxTrainChain
 from .ssd.loss import multibox_loss as multibox_loss
-from .ssd.networks import build_model as build_model
-from .ssd.networks import load_model as load_model
 from .ssd.positives import count_positives as count_positives
 from .ssd.weights import load_pretrained as load_pretrained
 from .transform import TrainingSet as TrainingSet

@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from chainer_mgpu.classification.evaluator import probabilities_of
-from chainer_mgpu.classification.networks import load_model
+from chainer_mgpu.classification.models import load_model
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.inference.pictures import PictureLike
 from chainer_mgpu.inference.trained_model import TrainedModel

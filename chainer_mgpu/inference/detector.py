@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from chainer_mgpu.detection.drawing import find_objects
-from chainer_mgpu.detection.ssd.networks import load_model
+from chainer_mgpu.detection.models import load_model
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.pictures import PictureLike
 from chainer_mgpu.inference.trained_model import TrainedModel

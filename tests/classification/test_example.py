@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from chainer_mgpu import InputError, classification
-from chainer_mgpu.classification.networks import SmallCNN
+from chainer_mgpu.classification.models import SmallCNN
 from tests.classification.pictures import train, write_pictures, write_red_and_blue
 from tests.experiment.scripts import call_script, read_json
 

@@ -5,7 +5,7 @@ from chainercv.links.model import ssd
 
 from chainer_mgpu import InputError
 from chainer_mgpu.detection import build_model
-from chainer_mgpu.detection.recipes import RECIPES
+from chainer_mgpu.detection.models import RECIPES
 from chainer_mgpu.detection.ssd.networks import _Normalize
 from chainer_mgpu.experiment import save_model
 

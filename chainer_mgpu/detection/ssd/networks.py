@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,53 +17,26 @@ from chainer_mgpu.detection.ssd.default_boxes import AdjustableSSD
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.pretrained import ResNet18
 
-SIZES = {"ssd300": 300, "ssd512": 512, "ssd-resnet18": 256, "ssd-tiny": 160}
-_MIN_SIZE, _MAX_SIZE = 64, 4096
 _BACKGROUND_LOGIT = 4  # nearly every default box is background, so start out saying so
 
 
-def build_model(
-    name: str, n_fg_class: int, size: int | None = None, *, network: trained.Network | None = None
-) -> SSD:
-    """Return a network with random weights.
-
-    Args:
-        name: ``"ssd300"``, ``"ssd512"``, ``"ssd-resnet18"`` or ``"ssd-tiny"``.
-        n_fg_class: The number of classes, without the background.
-        size: The side of the input. The first two networks have only their own.
-        network: Your own ``network(n_fg_class, size)``, which builds a ChainerCV ``SSD`` instead.
-    """
-    if name not in SIZES:
-        raise InputError(f"There is no model {name!r}. Use one of {', '.join(SIZES)}.")
-    size = SIZES[name] if size is None else size
-    if network is not None:
-        return _own_ssd(network, n_fg_class, size)
-    if name in ("ssd300", "ssd512"):
-        if size != SIZES[name]:
-            raise InputError(
-                f"--size {size}: {name} takes only {SIZES[name]} pixels. "
-                "Leave out --size, or use --model ssd-resnet18."
-            )
-        return _vgg_ssd(SSD300(n_fg_class) if name == "ssd300" else SSD512(n_fg_class))
-    if not _MIN_SIZE <= size <= _MAX_SIZE:
-        raise InputError(f"--size {size} does not suit {name}. Use {_MIN_SIZE} to {_MAX_SIZE}.")
-    extractor = TinyExtractor(size) if name == "ssd-tiny" else ResNet18Extractor(size)
-    return _ssd_on(extractor, n_fg_class)
+def ssd300(n_fg_class: int, size: int) -> SSD:
+    return _vgg_ssd(SSD300(n_fg_class))
 
 
-def load_model(
-    result: str | os.PathLike[str], best: bool = False, *, network: trained.Network | None = None
-) -> tuple[SSD, dict[str, Any]]:
-    """Return the trained network of an output folder, on the CPU, and that run's settings.
-
-    A run with ``--network`` needs that function as ``network``.
-    """
-    model, settings = trained.load_trained(build_model, result, best, network)
-    model.tile = settings.get("tile")
-    return model, settings
+def ssd512(n_fg_class: int, size: int) -> SSD:
+    return _vgg_ssd(SSD512(n_fg_class))
 
 
-def _own_ssd(network: trained.Network, n_fg_class: int, size: int) -> SSD:
+def ssd_resnet18(n_fg_class: int, size: int) -> SSD:
+    return _ssd_on(ResNet18Extractor(size), n_fg_class)
+
+
+def ssd_tiny(n_fg_class: int, size: int) -> SSD:
+    return _ssd_on(TinyExtractor(size), n_fg_class)
+
+
+def own_ssd(network: trained.Network, n_fg_class: int, size: int) -> SSD:
     model = network(n_fg_class, size)
     if not isinstance(model, SSD):
         raise InputError(
