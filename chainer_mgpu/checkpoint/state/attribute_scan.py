@@ -7,7 +7,6 @@ callables. Anything else is only watched, so that a change in it can be reported
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import datetime
 import enum
@@ -17,21 +16,22 @@ import itertools
 import logging
 import numbers
 import types
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import chainer
 import numpy as np
 from chainer import training
-from chainer.backends import cuda
 from chainer.training import extensions
 from chainer.training.extensions import variable_statistics_plot
 
+from chainer_mgpu._runtime import walker
+from chainer_mgpu._runtime.walker import Address
 from chainer_mgpu.checkpoint.state import iterators
 from chainer_mgpu.checkpoint.state.serializers import Recorder
 from chainer_mgpu.checkpoint.storage.values import SCALARS, NotPlain, digest, freeze
-
-Address = tuple[Any, ...]  # attribute names, list indices and dict keys, from the root
 
 _NOT_STATE = (
     type, types.ModuleType, io.IOBase, logging.Logger, training.Trainer, training.Updater,
@@ -39,6 +39,10 @@ _NOT_STATE = (
     extensions.snapshot_writers.Writer,
 )  # fmt: skip
 _SHOWN_BY_REPR = (np.generic, numbers.Number, enum.Enum, datetime.date, datetime.timedelta, range)
+_MARKED_WHOLE = (
+    *SCALARS, *_SHOWN_BY_REPR, Path, argparse.Namespace, Iterator, chainer.dataset.Iterator,
+    chainer.Variable,
+)  # fmt: skip
 _STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
 _POSITION = {"_state", "_previous_epoch_detail", "order_sampler"}
 _PREFETCH = {*_POSITION, "serialize"}  # which is replaced during a save
@@ -55,7 +59,6 @@ _SKIPPED: dict[Any, Collection[str]] = {
     chainer.iterators.MultithreadIterator: {*_PREFETCH, "_next", "_next_state", "_pool"},
     chainer.iterators.MultiprocessIterator: {*_PREFETCH, "_comm", "_prefetch_loop", "_finalized"},
 }
-_MAX_ITEMS = 200  # of a container that is not plain; a longer one is watched
 _ever_changing = itertools.count()
 
 
@@ -124,11 +127,12 @@ class AttributeScan:
             if not self._is_elsewhere(target.__self__) and id(target.__self__) not in self._seen:
                 self._descend(target.__self__, (*address, "__self__"))
             return
-        for name, value in _hidden_values(target):
-            self._watch((*address, f"<{name}>"), value, self._outline(value))
         skipped = unsaved_attributes(type(target))  # type: ignore[arg-type]
-        for name, value in _attributes(target):
-            if name not in skipped:
+        for name, value in walker.parts(target):
+            if _is_hidden(target, name):
+                if value is not None:
+                    self._watch((*address, name), value, self._outline(value))
+            elif name not in skipped:
                 self._visit(value, (*address, name))
 
     def _visit(self, value: Any, address: Address) -> None:
@@ -144,15 +148,14 @@ class AttributeScan:
         if id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_ITEMS:
+        if isinstance(value, (list, tuple, dict)):
             self._watch(address, value, f"{len(value)} items")
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in items:
+            for key, item in walker.parts(value):
                 is_fixed = isinstance(value, tuple) and isinstance(item, (*SCALARS, np.generic))
-                if type(key) in (str, int) and not is_fixed:
-                    self._visit(item, (*address, key))
+                if is_fixed or _is_hidden(value, key):
+                    self._watch((*address, key), item, self._outline(item))
                 else:
-                    self._watch((*address, f"<{key!r}>"), item, self._outline(item))
+                    self._visit(item, (*address, key))
         elif isinstance(value, chainer.dataset.Iterator):
             if getattr(value, "repeat", False):  # the others are reset before each pass
                 self._record(value, address)
@@ -182,29 +185,34 @@ class AttributeScan:
             return not callable(value) and not hasattr(value, "serialize")
         return False
 
-    def _outline(self, value: Any, depth: int = 0) -> str:
-        """A mark for a value that cannot be saved. Large values are only sampled."""
+    def _outline(self, root: Any) -> str:
+        """A mark for a value that cannot be saved."""
+        if not self._is_outlined_by_parts(root):
+            return self._mark(root)
+        found = walker.walk(root, self._is_outlined_by_parts, atoms=True)
+        return digest(" ".join(self._mark(value) for _, value in found))
+
+    def _is_outlined_by_parts(self, value: Any) -> bool:
+        return not (isinstance(value, _MARKED_WHOLE) or self._is_elsewhere(value))
+
+    def _mark(self, value: Any) -> str:
+        """A mark for a value without its parts."""
         if type(value) in SCALARS or isinstance(value, _SHOWN_BY_REPR):
-            return repr(value)[:100]
-        if self._is_elsewhere(value) or isinstance(value, argparse.Namespace) or depth > 3:
+            return repr(value)
+        if self._is_elsewhere(value) or isinstance(value, argparse.Namespace):
             return self._known.get(id(value), "")
-        if isinstance(value, cuda.ndarray):
-            return digest(freeze(value)) if value.size < 10_000 else str(value.shape)
-        if isinstance(value, np.ndarray):
-            sample = value.flat[:: value.size // 1000 + 1]
-            return str(value.shape) if value.dtype.hasobject else digest(sample)
         if isinstance(value, chainer.dataset.Iterator):
             return str(getattr(value, "epoch_detail", "")) if getattr(value, "repeat", 0) else ""
         if isinstance(value, Iterator):  # a generator's position cannot be seen
             return "" if hasattr(value, "write") else f"#{next(_ever_changing)}"
-        if isinstance(value, (list, tuple, set, collections.deque, dict)):
-            items = value.values() if isinstance(value, dict) else value
-            parts = [len(value), *itertools.islice(items, 20)]
-        else:
-            with contextlib.suppress(NotPlain):
-                return digest(freeze(value, copy=False))
-            parts = [kind_of(value), *(item for _, item in _attributes(value))]
-        return digest(" ".join(self._outline(part, depth + 1) for part in parts))
+        if isinstance(value, (list, tuple, set, deque, dict)):
+            return str(len(value))
+        if isinstance(value, np.ndarray):
+            is_on_disk = isinstance(value, np.memmap) and value.mode == "r"
+            value = value.shape if is_on_disk else np.asarray(value)
+        with contextlib.suppress(NotPlain):
+            return digest(freeze(chainer.as_array(value), copy=False))
+        return kind_of(value)
 
 
 def is_ours(value: Any) -> bool:
@@ -229,30 +237,7 @@ def record(target: Any) -> dict[str, Any]:
     return recorder.values
 
 
-def _attributes(target: Any) -> list[tuple[str, Any]]:
-    found = list(getattr(target, "__dict__", {}).items())
-    for name in _slot_names(type(target)):  # type: ignore[arg-type]
-        if hasattr(target, name):
-            found.append((name, getattr(target, name)))
-    return found
-
-
-@functools.cache
-def _slot_names(kind: type) -> list[str]:
-    names = []
-    for members in map(vars, kind.__mro__):
-        if "__slots__" in members:
-            names += [n for n, m in members.items() if isinstance(m, types.MemberDescriptorType)]
-    return names
-
-
-def _hidden_values(target: Any) -> Iterator[tuple[str, Any]]:
-    """What a function carries outside its attributes."""
-    if isinstance(target, functools.partial):
-        yield "arguments", [target.func, *target.args, *target.keywords.values()]
-    elif isinstance(target, types.FunctionType):
-        if target.__defaults__:
-            yield "defaults", target.__defaults__
-        for name, cell in zip(target.__code__.co_freevars, target.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                yield f"closure {name}", cell.cell_contents
+def _is_hidden(holder: Any, step: str | int) -> bool:
+    """Whether a part is no attribute, index or plain key: a closure, a default, an argument."""
+    is_argument = isinstance(holder, functools.partial) and step not in vars(holder)
+    return is_argument or str(step).startswith(("<", "__defaults__", "__kwdefaults__"))

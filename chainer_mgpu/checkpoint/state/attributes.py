@@ -7,8 +7,8 @@ from typing import Any
 import chainer
 from chainer.backend import Device
 
+from chainer_mgpu._runtime.walker import Address, follow, put, spell
 from chainer_mgpu.checkpoint.state.attribute_scan import (
-    Address,
     AttributeScan,
     Slot,
     is_ours,
@@ -38,7 +38,7 @@ class Attributes:
     def signature(self) -> list[str]:
         """The object's settings, which tell two of one class apart."""
         slots = self._baselines[BEFORE]
-        return [f"{_spell(at)}={slot.mark}" for at, slot in slots.items() if at != ("name",)][:100]
+        return [f"{spell(at)}={slot.mark}" for at, slot in slots.items() if at != ("name",)][:100]
 
     def mark_initialized(self) -> None:
         self._baselines[AFTER] = AttributeScan(self.root, self._known).slots
@@ -53,11 +53,11 @@ class Attributes:
                 # Made in mid-run, so a resumed run has nothing to load it into. Replicas that an
                 # evaluator starts on first use are simply started again.
                 if not is_ours(slot.value):
-                    self.lost.append(_spell(address))
+                    self.lost.append(spell(address))
                 continue
             if slot.how == "watch":
                 if slot.mark and (first is None or first.mark != slot.mark):
-                    self.lost.append(_spell(address))
+                    self.lost.append(spell(address))
                 continue
             moments = self._moments(address, slot)
             if moments:
@@ -85,60 +85,35 @@ class Attributes:
             if moment not in entry:
                 continue
             self._restored[moment][address] = entry[moment]
-            try:
-                holder = _follow(self.root, address[:-1])
-            except (AttributeError, LookupError):
-                holder = None
-            current = _get(holder, address[-1])
+            holder = _get(self.root, address[:-1])
+            current = _get(holder, address[-1:])
             if entry["how"] == "serialize" and hasattr(current, "serialize"):
                 _load(current, entry["value"], undo, device)
             elif entry["how"] == "plain" and holder is not None:
                 value = thaw(entry["value"], device)
                 is_filled = entry[moment] and _fill(current, value, undo, device)
                 if not (is_filled or _set(holder, address[-1], value, undo)):
-                    missing.append(_spell(address))
+                    missing.append(spell(address))
             else:
-                missing.append(_spell(address))
+                missing.append(spell(address))
         return missing
 
 
-def _spell(address: Address) -> str:
-    return ".".join(str(step) for step in address)
-
-
-def _is_container(holder: Any) -> bool:
-    return isinstance(holder, (list, tuple, dict))
-
-
-def _follow(holder: Any, address: Address) -> Any:
-    for step in address:
-        holder = holder[step] if _is_container(holder) else getattr(holder, step)
-    return holder
-
-
-def _get(holder: Any, step: Any) -> Any:
+def _get(holder: Any, address: Address) -> Any:
     try:
-        return _follow(holder, (step,))
-    except (AttributeError, LookupError, TypeError):
+        return follow(holder, address)
+    except LookupError:
         return None
 
 
 def _set(holder: Any, step: Any, value: Any, undo: Undo) -> bool:
-    before = _get(holder, step)
-    if isinstance(holder, dict) or (not _is_container(holder) and hasattr(holder, "__dict__")):
+    if isinstance(holder, dict) or (hasattr(holder, "__dict__") and not isinstance(step, int)):
         undo.remember(holder)
-    if isinstance(holder, dict):
-        holder[step] = value
-    elif isinstance(holder, list) and step < len(holder):
-        undo.add(lambda: holder.__setitem__(step, before))
-        holder[step] = value
-    elif _is_container(holder):
-        return False
-    else:
-        if not hasattr(holder, "__dict__"):
-            undo.add(lambda: setattr(holder, step, before))
-        setattr(holder, step, value)
-    return True
+    before = _get(holder, (step,))
+    is_set = put(holder, step, value)
+    if is_set:
+        undo.add(lambda: put(holder, step, before))
+    return is_set
 
 
 def _fill(target: Any, value: Any, undo: Undo, device: Device | None) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import functools
 import logging
 import operator
 import types
@@ -15,6 +13,8 @@ from typing import Any
 import chainer
 import numpy as np
 from chainer.backends import cuda
+
+from chainer_mgpu._runtime import walker
 
 # Objects that a model may point to but does not own: never copied for a thread, never watched.
 FOREIGN = (
@@ -29,14 +29,8 @@ FOREIGN = (
     chainer.training.Updater,
 )
 
-# Watching costs time at every step, so edits inside larger values go unseen.
-MAX_DEPTH = 5
-MAX_ITEMS = 100_000
-MAX_ARRAY_BYTES = 1 << 20
-
-_ATOMS = frozenset(
-    (type(None), bool, int, float, str, bytes, types.FunctionType, chainer.backend.CpuDevice)
-)
+_ATOMS = walker.ATOMS | {types.FunctionType, chainer.backend.CpuDevice}
+_NOT_ENTERED = (*FOREIGN, chainer.Link, chainer.Variable, types.FunctionType)
 
 
 class _Contents:
@@ -67,28 +61,17 @@ class Watched:
     def __init__(self, value: Any, watch_arrays: bool) -> None:
         self.value = value
         self.members: list[Any] = []  # links and variables
-        self.contents = _Contents([], [])
-        self._visit(value, MAX_DEPTH, set())
-        # Comparing on a GPU means waiting for it, so only the link's own arrays are compared.
-        arrays = [a for a in self.contents.arrays if a is value or isinstance(a, np.ndarray)]
-        self.contents = _Contents(self.contents.views, arrays if watch_arrays else [])
-
-    def _visit(self, value: Any, depth: int, seen: set[int]) -> None:
-        if type(value) in _ATOMS or id(value) in seen:
-            return
-        seen.add(id(value))
-        if isinstance(value, chainer.Link | chainer.Variable):
-            self.members.append(value)
-        elif isinstance(value, np.ndarray | cuda.ndarray):
-            if value.nbytes <= MAX_ARRAY_BYTES:
-                self.contents.arrays.append(value)
-        elif depth:
-            for view in _views(value):
-                if len(view) <= MAX_ITEMS:
-                    if not isinstance(view, tuple):
-                        self.contents.views.append(view)
-                    for item in view:
-                        self._visit(item, depth - 1, seen)
+        views: list[Iterable[Any]] = []
+        arrays = []
+        for part in {id(part): part for _, part in walker.walk(value, _is_entered)}.values():
+            if isinstance(part, chainer.Link | chainer.Variable):
+                self.members.append(part)
+            elif _is_entered(part):
+                views += walker.views(part)
+            # Comparing on a GPU means waiting for it, so only the link's own arrays are compared.
+            if isinstance(part, np.ndarray) or (isinstance(part, cuda.ndarray) and part is value):
+                arrays.append(part)
+        self.contents = _Contents(views, arrays if watch_arrays else [])
 
 
 class _SomeValues:
@@ -140,18 +123,8 @@ class Snapshot:
         return names
 
 
-def _views(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return [value.keys(), value.values()]
-    if isinstance(value, tuple | list | set | collections.deque):
-        return [value]
-    if isinstance(value, functools.partial):
-        return [value.args, value.keywords.values()]
-    if isinstance(value, types.MethodType):
-        return [(value.__self__,)]
-    if isinstance(value, FOREIGN) or not isinstance(getattr(value, "__dict__", None), dict):
-        return []
-    return [vars(value).values()]
+def _is_entered(value: Any) -> bool:
+    return not isinstance(value, _NOT_ENTERED)
 
 
 def _mark(array: Any) -> Any:
