@@ -7,9 +7,16 @@ import importlib.util
 from importlib import metadata
 from pathlib import Path
 
-from chainer_mgpu._runtime.findings import Finding, Status, describe_error, pip_command
+from chainer_mgpu._runtime.findings import (
+    Finding,
+    Status,
+    describe_error,
+    how_to_unblock,
+    pip_command,
+)
 from chainer_mgpu.errors import InputError
 
+PACKAGES = {"NumPy": "numpy", "OpenCV": "cv2", "Chainer": "chainer", "ChainerCV": "chainercv"}
 _REPAIRED_FOLDER = "chainer_mgpu_stack"
 
 
@@ -21,8 +28,8 @@ def require_chainer() -> None:
 
 
 def check_import(title: str) -> Finding:
-    """Import NumPy, Chainer or ChainerCV, and tell another copy of it from the repaired one."""
-    name = title.lower()
+    """Import one of ``PACKAGES``, and tell another copy of Chainer from the repaired one."""
+    name = PACKAGES[title]
     other = _find_other_copy(name)
     try:
         version = importlib.import_module(name).__version__
@@ -32,7 +39,7 @@ def check_import(title: str) -> Finding:
             text = f"Another {title}, at {other}, comes before the repaired one and {problem}"
             return Finding(Status.FAIL, title, text, _how_to_remove(name, other))
         fix = f"In the chainer-mgpu folder, run: {pip_command('install', '--force-reinstall', '.')}"
-        return Finding(Status.FAIL, title, f"{title} {problem}", fix)
+        return Finding(Status.FAIL, title, f"{title} {problem}", how_to_unblock(error) or fix)
     if other:
         text = f"Another {title} ({version}), at {other}, comes before the repaired one."
         return Finding(Status.WARN, title, text, _how_to_remove(name, other))
@@ -40,7 +47,7 @@ def check_import(title: str) -> Finding:
 
 
 def _find_other_copy(name: str) -> Path | None:
-    spec = importlib.util.find_spec(name) if name != "numpy" else None
+    spec = importlib.util.find_spec(name) if name.startswith("chainer") else None
     if spec is None or spec.origin is None:
         return None
     path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)

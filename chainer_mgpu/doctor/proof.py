@@ -26,6 +26,7 @@ from chainer_mgpu.errors import MgpuWarning
 # Relative to the size of the update. cuDNN computes in TF32, with 10 bits, on recent cards.
 _TOLERANCE, _CUDNN_TOLERANCE = 1e-3, 2e-2
 _REPORT = "Do not train on these devices until this passes. Report it with this whole output."
+_WITHOUT_CUB = f"Set the variable CUPY_ACCELERATORS to a comma, which turns CUB off. {_REPORT}"
 
 
 class _Claim(NamedTuple):
@@ -50,6 +51,7 @@ def prove(devices: Sequence[Device]) -> Iterator[Finding]:
     cuda.set_max_workspace_size(GENEROUS_WORKSPACE)  # CuPy 13's own leaves too few algorithms
     if any(map(is_gpu, devices)):
         yield from map(_judge, _claims_on_gpus(devices))
+        yield _judge_reductions(list(filter(is_gpu, devices)))
     else:
         yield from map(_judge, _claims_on_cpus(devices))
 
@@ -107,6 +109,23 @@ def _judge(claim: _Claim) -> Finding:
         return Finding(Status.WARN, "Proof", text, f"Update the driver, and run: {command}")
     measure = f"off by {difference:.0e}" if difference else "bit for bit"
     return Finding(Status.OK, "Proof", f"{claim.text} ({measure})")
+
+
+def _judge_reductions(gpus: list[Device]) -> Finding:
+    """From 128 values on, CuPy compiles its sums from CUB's headers. SSD's loss needs those."""
+    text = "long sums on each GPU are right"
+    try:
+        for gpu in gpus:
+            with chainer.using_device(gpu):
+                is_odd = gpu.xp.arange(1000) % 2 == 1
+                rows = is_odd.astype(np.float16).reshape(2, 500).sum(1, np.float32)
+                found = is_odd.sum().item(), is_odd.all().item(), rows.tolist()
+            if found != (500, False, [250, 250]):
+                return Finding(Status.FAIL, "Proof", f"It is not true that {text}.", _WITHOUT_CUB)
+    except Exception as error:
+        text = f"Could not show that {text} ({describe_error(error)[:300]})."
+        return Finding(Status.FAIL, "Proof", text, _WITHOUT_CUB)
+    return Finding(Status.OK, "Proof", text)
 
 
 def _relative_difference(actual: Weights, expected: Weights) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 
 from chainer_mgpu._cuda.checks import cards, cudnn, libraries, packages
 from chainer_mgpu._runtime.findings import Finding, Status
-from chainer_mgpu._runtime.installation import check_import
+from chainer_mgpu._runtime.installation import PACKAGES, check_import
 from chainer_mgpu.doctor import system
 from chainer_mgpu.errors import MgpuWarning
 
@@ -34,7 +34,7 @@ def examine(devices: str | None, with_proof: bool = True) -> Iterator[Finding]:
 
 def _check_chainer() -> Iterator[Finding]:
     """Stops at the first that fails, as each needs those before it."""
-    for title in ("NumPy", "Chainer", "ChainerCV"):
+    for title in PACKAGES:
         finding = check_import(title)
         yield finding
         if finding.status is Status.FAIL:

@@ -1,12 +1,15 @@
 """Each test produces a fault in a new process and reads the diagnosis."""
 
+import ctypes
 import importlib.util
 import os
+import sys
 
 import pytest
 
 from chainer_mgpu._cuda import libraries, stack
 from chainer_mgpu._cuda.checks import packages
+from chainer_mgpu._cuda.checks.libraries import check
 from chainer_mgpu._cuda.driver import query_driver
 from chainer_mgpu._runtime.findings import Status
 from chainer_mgpu.doctor import system
@@ -64,6 +67,7 @@ def test_stock_chainer_gives_the_diagnosis_too(python, plant, fake_driver):
         ({"FAKE_CUDA": "11040"}, "too old: it runs up to CUDA 11.4", "nvidia.com/drivers"),
         ({"FAKE_INIT": "803"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "Restart"),
         ({"FAKE_CARDS": "0"}, "finds no card", "nvidia-smi"),
+        ({"FAKE_CARDS": "0"}, "too old for this driver", "branch 580"),
         ({"CUDA_VISIBLE_DEVICES": "-1"}, "'-1' hides 2 of 2", "unset CUDA_VISIBLE_DEVICES"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "'' hides 2 of 2", "unset CUDA_VISIBLE_DEVICES"),
     ],
@@ -130,6 +134,27 @@ def test_two_cupys_and_a_broken_chainer(python, plant):
     assert "-m pip uninstall -y chainer\n" in result.stdout
     assert "-m pip uninstall -y cupy-cuda11x cupy-cuda12x" in result.stdout
     assert result.stderr == ""
+
+
+BLOCKED = "DLL load failed while importing x: An Application Control policy has blocked this file."
+
+
+@pytest.mark.parametrize(
+    ("module", "topic"), [("cupy", "CuPy"), ("cv2", "OpenCV"), ("numpy", "NumPy")]
+)
+def test_a_library_that_smart_app_control_blocks(python, plant, module, topic):
+    plant(f"{module}.py", f"raise ImportError('General advice') from ImportError({BLOCKED!r})")
+    fix = python(*DOCTOR, "--no-proof").stdout.partition(f"FAIL {topic}")[2].splitlines()[1]
+    assert "Smart App Control" in fix
+    assert "pip" not in fix
+
+
+@pytest.mark.windows
+def test_one_of_nvidias_libraries_that_is_blocked():
+    def load():
+        raise ctypes.WinError(4551) if sys.platform == "win32" else ImportError(BLOCKED)
+
+    assert "Smart App Control" in check(libraries.CUBLAS, load, Status.FAIL).fix
 
 
 def test_the_package_names_a_stray_file_that_hides_chainer(python, plant):

@@ -74,8 +74,20 @@ def test_gpus_pass_whatever_kernels_the_user_has_chosen(capsys, monkeypatch):
     monkeypatch.setattr(chainer.global_config, "autotune", True)
     code, statuses, proofs = run_doctor(capsys, "--devices", "1,0")
     assert (code, set(statuses)) == (0, {"ok"}), proofs
-    assert "in processes" in proofs[-3]
-    assert proofs[-2].endswith("a run with overlap equals one without (bit for bit)")
+    assert "in processes" in proofs[-4]
+    assert proofs[-3].endswith("a run with overlap equals one without (bit for bit)")
+    assert proofs[-1].endswith("long sums on each GPU are right")
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.rig
+def test_a_card_that_fails_a_long_sum_fails():
+    import cuda_on_cpu
+
+    cuda_on_cpu.fail_launch(1, nth=5)
+    finding = proof._judge_reductions(parse_devices("0,1"))
+    assert finding.status is Status.FAIL
+    assert "CUPY_ACCELERATORS" in finding.fix
 
 
 @pytest.mark.gpu(2)

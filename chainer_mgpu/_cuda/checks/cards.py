@@ -13,7 +13,10 @@ from chainer_mgpu._cuda.driver import DRIVER_FILE, Card, query_driver
 from chainer_mgpu._runtime.findings import Finding, Status, format_size
 
 _OLDEST_CAPABILITY = {12: (5, 0), 13: (7, 5)}  # by release of CUDA
-_INSTALL_DRIVER = "Install the current driver from https://www.nvidia.com/drivers and restart."
+_LAST_DRIVER = "For GTX 900 and 10 cards, the newest driver is of branch 580"
+_INSTALL_DRIVER = (
+    f"Install your card's driver from https://www.nvidia.com/drivers and restart. {_LAST_DRIVER}."
+)
 _COUNT_CARDS = "from chainer_mgpu._cuda import driver; print(len(driver.query_driver().cards))"
 
 
@@ -45,7 +48,10 @@ def check_driver() -> Iterator[Finding]:
         yield hidden
     elif not driver.cards:
         text = "The NVIDIA driver is installed but finds no card."
-        fix = "Run nvidia-smi. A card that it does not list is disabled, unpowered or unseated."
+        fix = (
+            "Run nvidia-smi. A card that it does not list is too old for this driver, disabled, "
+            f"unpowered or unseated. {_LAST_DRIVER}."
+        )
         yield Finding(Status.FAIL, "GPU", text, fix)
 
 

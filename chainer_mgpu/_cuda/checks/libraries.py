@@ -20,7 +20,13 @@ from chainer_mgpu._cuda.libraries import (
     RUNTIME,
     Library,
 )
-from chainer_mgpu._runtime.findings import Finding, Status, describe_error, pip_command
+from chainer_mgpu._runtime.findings import (
+    Finding,
+    Status,
+    describe_error,
+    how_to_unblock,
+    pip_command,
+)
 
 # It includes CuPy's headers and the runtime's, as every real kernel does.
 _KERNEL = """
@@ -65,6 +71,8 @@ def check(library: Library, load: Callable[[], str], failure: Status) -> Finding
         return Finding(Status.OK, library.title, load())
     except Exception as error:
         cause = describe_error(error)[:300]
+        if fix := how_to_unblock(error):
+            return Finding(failure, library.title, f"{library.title} is blocked ({cause}).", fix)
     needed = (library, RUNTIME) if library is NVRTC else (library,)
     absent = [each for each in needed if not each.find_in_wheel()]
     if absent:

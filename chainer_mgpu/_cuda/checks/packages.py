@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from chainer_mgpu._cuda import libraries, stack
-from chainer_mgpu._runtime.findings import Finding, Status, describe_error, pip_command
+from chainer_mgpu._runtime.findings import (
+    Finding,
+    Status,
+    describe_error,
+    how_to_unblock,
+    pip_command,
+)
 
 VC_RUNTIME = "MSVCP140.dll"
 
@@ -47,7 +53,7 @@ def check_cupy() -> Iterator[Finding]:
         fixes = [found.fix for found in check_vc_runtime() if found.status is Status.FAIL]
         fixes.append(how_to_replace(stack.cuda_release()))
         text = f"CuPy cannot be imported ({describe_error(error)})."
-        yield Finding(Status.FAIL, "CuPy", text, fixes[0])
+        yield Finding(Status.FAIL, "CuPy", text, how_to_unblock(error) or fixes[0])
         return
     yield Finding(Status.OK, "CuPy", f"{sys.modules['cupy'].__version__} ({', '.join(packages)})")
 
