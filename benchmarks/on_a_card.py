@@ -26,9 +26,16 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465  # leaves time to stop the last process
 SECONDS_FOR_CHECKS = 240
+SECONDS_FOR_A_WARM_SPEED = 20
 AIM = 0.9  # of PyTorch's images a second
 BCCD_PLACES = (".kit/bccd", "../bccd", "../shared/data/bccd")
-TESTS = ("tests/cuda/test_one_card.py", "tests/cuda/test_half_kernels.py", "tests/detection")
+TESTS = (
+    "tests/cuda/test_one_card.py",
+    "tests/cuda/test_half_kernels.py",
+    "tests/cuda/test_channel_sums.py",
+    "tests/cuda/test_memory.py",
+    "tests/detection",
+)
 
 
 class Row(NamedTuple):
@@ -109,13 +116,15 @@ def check_tests(args, deadline):
     command += [TESTS[0], "--sample", 100] if args.short else TESTS
     outcome = run_python(args.out / "tests.log", deadline, *command)
     n_passed = sum(" PASSED" in line for line in outcome.lines)
+    n_skipped = sum(" SKIPPED" in line for line in outcome.lines)
+    counts = f"{n_passed} passed, {n_skipped} skipped"
     rows = []
     for line in outcome.lines:
         if failure := re.match(r"(\S+::.*) (?:FAILED|ERROR)", line):
             rows.append(Row("FAIL", "GPU test", failure[1]))
     if outcome.problem or not n_passed:
-        return [*rows, Row("FAIL", "GPU tests", f"{n_passed} passed. {outcome.problem}")]
-    return [Row("ok", "GPU tests", f"{n_passed} passed")]
+        return [*rows, Row("FAIL", "GPU tests", f"{counts}. {outcome.problem}")]
+    return [Row("ok", "GPU tests", counts)]
 
 
 def check_resume(args, deadline):
@@ -158,11 +167,11 @@ def measure_speeds(args, deadline):
             for framework in frameworks:
                 command = ["-m", "benchmarks.on_a_card_speed", framework, model, precision]
                 command += [args.first_card, args.batchsize, 0 if args.short else 4]
-                now = time.monotonic()
-                limit = now + (deadline - now) / n_left  # what one leaves goes to the others
+                n_left -= 1
+                # The first run compiles most kernels, so each gets all but the later ones' need.
+                limit = deadline - n_left * SECONDS_FOR_A_WARM_SPEED
                 log = args.out / f"{model}-{precision}-{framework}.log"
                 outcomes.append(run_python(log, limit, *command))
-                n_left -= 1
             yield compare_speeds(f"{model}, {precision}, batch {args.batchsize}", *outcomes)
 
 

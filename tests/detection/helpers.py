@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from chainercv.links.model.ssd import SSD, Multibox
 
-CPU_AND_GPU = ["@numpy", pytest.param("@cupy:1", marks=pytest.mark.gpu(2))]
+from chainer_mgpu._cuda.devices import count_gpus
+
+# Not the first card where there are several, so that an array on the wrong one is noticed.
+CPU_AND_GPU = ["@numpy", pytest.param(f"@cupy:{int(count_gpus() > 1)}", marks=pytest.mark.gpu)]
 
 
 def random_boxes(random, count, height, width=None):

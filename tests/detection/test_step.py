@@ -54,6 +54,8 @@ def train(chain_type, updater_type, **options):
     [
         {"devices": "cpu,cpu"},
         {"devices": "cpu,cpu,cpu", "shares": (3, 1, 1), "micro_batch": 2},
+        pytest.param({"devices": "0"}, marks=pytest.mark.gpu),
+        pytest.param({"devices": "0,0"}, marks=pytest.mark.gpu),
         pytest.param({"devices": "1,0"}, marks=pytest.mark.gpu(2)),
         pytest.param({"devices": "0,1,2", "micro_batch": 1}, marks=pytest.mark.gpu(3)),
     ],
