@@ -244,6 +244,15 @@ REPAIRS = (
         "            from chainer_mgpu._cuda.ordered_sums import add_rows\n"
         "            add_rows(gy, x, gW, self.ignore_label)\n",
     ),
+    *(
+        Repair(
+            "CuPy sums a bias's gradient on one block of threads a channel, a fraction of a card.",
+            f"chainer/{file}",
+            r"(?s)(import chainer\n)(.*)x\.sum\(",
+            r"\1from chainer_mgpu._cuda.channel_sums import sum_over\n\2sum_over(x, ",
+        )
+        for file in ("functions/math/sum.py", "utils/array.py")
+    ),
     Repair(
         "CuPy warns at import that NCCL is absent, which it always is on Windows.",
         "chainer/training/updaters/multiprocess_parallel_updater.py",

@@ -16,6 +16,7 @@ from chainer.functions.normalization import (
     decorrelated_batch_normalization,
 )
 
+from chainer_mgpu._cuda.channel_sums import sum_over
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.replica.thread_state import added
 
@@ -102,9 +103,10 @@ class _Normalise(chainer.FunctionNode):
         self._shape = tuple(1 if i in self._axis else n for i, n in enumerate(x.shape))
         self._dtype = np.promote_types(np.promote_types(x.dtype, gamma.dtype), np.float32)
 
-        moments = [x.mean(self._axis, self._dtype), x.var(self._axis, self._dtype)]
-        mean, var = self._to_host(moments)
         count = x.size // gamma.size
+        own_mean = sum_over(x, self._axis, self._dtype) / count
+        deviations = link.xp.square(x - own_mean.reshape(self._shape))
+        mean, var = self._to_host([own_mean, sum_over(deviations, self._axis) / count])
         mine = count * np.stack([np.ones_like(mean), mean, var + mean**2])
         counts, sums, squares = self._add_up(("forward", self._index), mine)
         self._count = float(counts.flat[0])
@@ -126,8 +128,8 @@ class _Normalise(chainer.FunctionNode):
         xp = self._link.xp
         gy = xp.zeros_like(x) if grad_outputs[0] is None else grad_outputs[0].array
         x_hat = self._normalised(x)
-        gbeta = gy.sum(self._axis, self._dtype)
-        ggamma = (gy * x_hat).sum(self._axis, self._dtype)
+        gbeta = sum_over(gy, self._axis, self._dtype)
+        ggamma = sum_over(gy * x_hat, self._axis, self._dtype)
         sums = self._add_up(("backward", self._index), self._to_host([gbeta, ggamma]))
         mean_gy, mean_gy_x_hat = self._send(sums / self._count)
         gx = gamma.reshape(self._shape) * self._inv_std * (gy - mean_gy - x_hat * mean_gy_x_hat)
