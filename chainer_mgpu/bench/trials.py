@@ -15,6 +15,7 @@ from chainer import training
 from chainer.backend import Device
 
 from chainer_mgpu import classification, detection
+from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._cuda.tuning import choose_kernels
 from chainer_mgpu._runtime.spawn import Child
@@ -67,6 +68,7 @@ def images_a_second(
     model_name: str, names: list[str], batch_size: int, seconds: float, options: Any
 ) -> float:
     devices = parse_devices(names)
+    memory.cap(devices[0])  # or Chainer's own updater would be timed while it spills
     updater = build_updater(model_name, devices, batch_size, options, _OneBatch)
     try:
         with chainer.using_device(devices[0]):

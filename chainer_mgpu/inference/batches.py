@@ -46,7 +46,7 @@ def predict_files(
         PrefetchIterator(
             pictures, batchsize, repeat=False, shuffle=False, n_workers=n_workers
         ) as iterator,
-        Replicas(model, devices) as replicas,
+        Replicas(model, devices, micro_batch="auto") as replicas,
     ):
         for batch in iterator:
             readable = [picture for picture in batch if not isinstance(picture.pixels, str)]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import chainer
 import numpy as np
 
+from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._results import outputs, trained
 from chainer_mgpu.errors import InputError
@@ -93,10 +94,11 @@ class TrainedModel:
     def _for_each(self, picture: Any, predict: Callable[[list[np.ndarray]], list[Any]]) -> Any:
         """One result for a picture, and a list of results for a list."""
         if not isinstance(picture, (list, tuple)):
-            return predict([to_pixels(picture, self.pixel_range)])[0]
+            return self._for_each([picture], predict)[0]
         at_once = int(np.clip(_PIXELS_AT_ONCE // self.settings["size"] ** 2, 1, 32))
         results = []
         for first in range(0, len(picture), at_once):
             batch = picture[first : first + at_once]
-            results += predict([to_pixels(item, self.pixel_range) for item in batch])
+            with memory.predicting(self.model.device):
+                results += predict([to_pixels(item, self.pixel_range) for item in batch])
         return results

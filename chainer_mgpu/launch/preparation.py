@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.checks.cudnn import prepare_gpus
 from chainer_mgpu._cuda.devices import describe, is_gpu, parse_devices
 from chainer_mgpu._runtime.power import keep_full_speed
@@ -33,3 +34,4 @@ def prepare(spec: str, comm: LocalCommunicator | None, seed: int) -> None:
     randomness.seed_all(seed, own)
     randomness.seed_random_splits(seed)
     own[0].use()
+    memory.cap(own[0])  # for all that the script computes outside our replicas

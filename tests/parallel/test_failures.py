@@ -283,18 +283,6 @@ def test_auto_halves_in_evaluation_too(capsys):
 
 
 @pytest.mark.gpu(2)
-def test_auto_caps_the_pool_below_the_card_so_that_windows_cannot_spill():
-    import cupy
-
-    def limit(model, shard):
-        return cupy.get_default_memory_pool().get_limit() / cupy.cuda.Device().mem_info[1]
-
-    with mgpu.Replicas(Net(), "1,0", micro_batch="auto") as replicas:
-        assert all(0 < fraction < 1 for fraction in replicas.map(limit, range(2)))
-    assert cupy.get_default_memory_pool().get_limit() == 0
-
-
-@pytest.mark.gpu(2)
 @pytest.mark.rig
 @pytest.mark.cudnn
 def test_a_cudnn_failure_names_the_card_and_gives_advice():

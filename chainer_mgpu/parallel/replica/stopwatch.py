@@ -19,8 +19,12 @@ class Stopwatch:
 
     def lap(self, phase: str) -> None:
         """Count the time since the last lap as ``phase``."""
-        now = cuda.cupy.cuda.get_current_stream().record() if self._use_events else None
-        self._marks.append((phase, now or time.perf_counter()))
+        if self._use_events:
+            now = cuda.Event(block=True)  # the default kind keeps a core busy while it waits
+            now.record()
+        else:
+            now = time.perf_counter()
+        self._marks.append((phase, now))
 
     def seconds(self) -> dict[str, float]:
         """Seconds by phase. On a GPU this waits for the last lap."""

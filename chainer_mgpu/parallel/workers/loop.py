@@ -46,7 +46,7 @@ def serve(channel: Channel[FromWorker, ToWorker]) -> None:
         try:
             if is_gpu(device):
                 device.use()
-            with memory.capped([device] if setup.caps_memory else []):
+            with memory.capped(device):
                 _Worker(setup, device, channel).work()
         except Cancelled:
             raise
@@ -113,7 +113,7 @@ class _Worker:
         while self._in_flight:
             self._announce_oldest()
         if is_gpu(self._device):
-            self._device.device.synchronize()  # the state buckets may now be overwritten
+            transfer.mark().synchronize()  # the state buckets may now be overwritten
         self._channel.send(Finished(replica.seconds()))
 
     def _catch_up(self, order: Order) -> None:

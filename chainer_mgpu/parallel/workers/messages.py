@@ -34,7 +34,6 @@ class Setup:
     results: HostBuckets
     recurrent_state: recurrent.State
     is_process: bool
-    caps_memory: bool
     avoids_cudnn: bool  # CuPy 13 has one handle for each card, and threads may not share it
 
 

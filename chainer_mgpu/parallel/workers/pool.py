@@ -35,7 +35,6 @@ class Launch(NamedTuple):
 
     in_processes: bool
     blas_threads: int
-    caps_memory: bool
     given_links: Sequence[Mapping[int, chainer.Link]]  # the user's own objects for the copies
     recurrent_states: Sequence[recurrent.State]
 
@@ -88,7 +87,6 @@ class Pool:
                 results=self.results[index - 1],
                 recurrent_state=states[index - 1],
                 is_process=in_processes,
-                caps_memory=launch.caps_memory and in_processes,
                 avoids_cudnn=shares_card and cuda.has_cupy_cudnn,
             )
             connection.send(setup)

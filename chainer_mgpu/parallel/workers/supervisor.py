@@ -36,7 +36,6 @@ class Supervisor:
         self._model = model
         self._devices = devices
         self._ranks = ranks
-        self._caps_memory = options.micro_batch == "auto"
         n_cpu_replicas = sum(not is_gpu(device) for device in devices)
         self._blas = BlasThreads(n_cpu_replicas * ranks.count_on_this_host())
         self._outputs: set[tuple[int, str]] = set()
@@ -50,6 +49,7 @@ class Supervisor:
 
     def watch(self) -> Watcher:
         """A new watcher of the model, which is on the first device afterwards."""
+        self._caps.enter_context(memory.capped(self.device))  # each worker caps its own
         place(Watcher(self._model, self._outputs, False).members, self.device)
         return Watcher(self._model, self._outputs, len(self._devices) > 1)
 
@@ -123,14 +123,9 @@ class Supervisor:
     def _start(self, group: Group) -> None:
         if self._in_processes:
             memory.release(self._devices[1:])  # what threads left there
-        if self._caps_memory:
-            own = self._devices[:1] if self._in_processes else self._devices
-            self._caps.enter_context(memory.capped(own))
         given_links = [_pair_links(self._model, copy) for copy in self.given_copies]
         states = self._recurrent_states
-        group.start(
-            Launch(self._in_processes, self._blas.each, self._caps_memory, given_links, states)
-        )
+        group.start(Launch(self._in_processes, self._blas.each, given_links, states))
         self._recurrent_states = []
         group.watcher.before_forward()
 
