@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import pickle
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from chainer_mgpu._runtime.seeds import derive_seed
-from chainer_mgpu._runtime.shared_memory import SharedBlock
-from chainer_mgpu._runtime.spawn import dumps
+from chainer_mgpu._runtime.shared_pickles import Slot
 from chainer_mgpu.data.base import Examples
 from chainer_mgpu.data.prefetch.sampling import Draw, keeping_generators, seed_generators
 from chainer_mgpu.errors import InputError, MgpuError, RunError
 
 _SUBSTITUTE_STREAM = 2  # 0 and 1 seed the generators
-_ALIGNMENT = 64
-_SMALL_ARRAY_BYTES = 4096  # below this, a copy inside the pickle is quicker than a view
 
 
 class Unreadable(NamedTuple):
@@ -46,35 +42,16 @@ def serve(connection: Connection, n_substitutes: int) -> None:
     Replies stay a few bytes long, so the loader never blocks on a full pipe.
     """
     dataset = pickle.loads(connection.recv_bytes())
-    blocks: dict[int, SharedBlock] = {}
+    slots: dict[int, Slot] = collections.defaultdict(Slot)
+    what = "an example of the data set"
     while True:
         slot, draws = connection.recv()
         try:
-            parts = _pickle_in_parts(
-                [_load_or_substitute(dataset, n_substitutes, *draw) for draw in draws]
-            )
+            examples = [_load_or_substitute(dataset, n_substitutes, *draw) for draw in draws]
+            ticket = slots[slot].write(examples, what)
         except MgpuError as error:
-            parts = _pickle_in_parts(error)
-        sizes = np.array([len(parts), *(part.nbytes for part in parts)], np.int64)
-        starts = _starts(sizes)
-        if slot not in blocks or len(blocks[slot].array) < starts[-1]:
-            blocks[slot] = SharedBlock.create(starts[-1] * 5 // 4)  # room for larger examples
-        block = blocks[slot]
-        for start, part in zip([0, *starts], [sizes.data, *parts], strict=False):
-            block.array[start : start + part.nbytes] = np.frombuffer(part, np.uint8)
-        connection.send((block.name, len(block.array)))
-
-
-def unpack(memory: np.ndarray, copy: bool) -> list[Any]:
-    """Return the examples in a slot. Without ``copy``, large arrays are views of ``memory``."""
-    n_parts = int(memory[:8].view(np.int64)[0])
-    sizes = memory[: 8 * (n_parts + 1)].view(np.int64)
-    spans = zip(_starts(sizes), sizes[1:].tolist(), strict=False)
-    head, *arrays = (memory[start : start + size] for start, size in spans)
-    examples = pickle.loads(head.data, buffers=[part.copy() if copy else part for part in arrays])
-    if isinstance(examples, MgpuError):
-        raise examples
-    return examples
+            ticket = slots[slot].write(error, what)
+        connection.send(ticket)
 
 
 def _load_or_substitute(dataset: Examples, n_substitutes: int, index: int, *keys: int) -> Any:
@@ -100,22 +77,3 @@ def _load(dataset: Examples, index: int, *keys: int) -> Any:
     except Exception as error:
         trace = traceback.format_exc().rstrip()
         raise RunError(f"Example {index} of the data set raised an error:\n{trace}") from error
-
-
-def _pickle_in_parts(obj: Any) -> list[memoryview]:
-    parts = []
-
-    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-        small = buffer.raw().nbytes < _SMALL_ARRAY_BYTES
-        if not small:
-            parts.append(buffer.raw())
-        return small
-
-    head = dumps(obj, "an example of the data set", keep_inside)
-    return [memoryview(head), *parts]
-
-
-def _starts(sizes: np.ndarray) -> list[int]:
-    """Where each part begins, after the table of sizes, and where the last one ends."""
-    padded = -(-np.array([sizes.nbytes, *sizes[1:]], np.int64) // _ALIGNMENT) * _ALIGNMENT
-    return np.cumsum(padded).tolist()

@@ -16,12 +16,12 @@ import numpy as np
 import psutil
 
 from chainer_mgpu._runtime.messages import join_few, printable
-from chainer_mgpu._runtime.shared_memory import SharedBlock
+from chainer_mgpu._runtime.shared_pickles import Slot, load
 from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
 from chainer_mgpu.data.base import Examples
-from chainer_mgpu.data.prefetch.loader import serve, unpack
+from chainer_mgpu.data.prefetch.loader import serve
 from chainer_mgpu.data.prefetch.sampling import Draw
-from chainer_mgpu.errors import RunError
+from chainer_mgpu.errors import MgpuError, RunError
 
 DATASET = "the data set (n_workers=0 needs no loader)"
 _MAX_DEFAULT_LOADERS = 8
@@ -66,7 +66,7 @@ class _Loader:
 
     def __init__(self, number: int, env: Mapping[str, str], n_substitutes: int) -> None:
         self.process = Child(serve, n_substitutes, name=f"loader {number}", env=env)
-        self._blocks: dict[int, SharedBlock] = {}
+        self._slots: dict[int, Slot] = collections.defaultdict(Slot)
         self._filling: dict[int, Sequence[Draw]] = {}  # by slot, the oldest first
         self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -83,20 +83,20 @@ class _Loader:
         return indices
 
     def collect(self) -> list[Any]:
-        name, nbytes = self.process.recv()
+        ticket = self.process.recv()
         slot = next(iter(self._filling))
-        if slot not in self._blocks or self._blocks[slot].name != name:
-            try:
-                self._blocks[slot] = SharedBlock.attach(name, nbytes)
-            except RunError:
-                self._raise_if_dead()
-                raise
+        try:
+            memory = self._slots[slot].open(ticket)
+        except RunError:
+            self._raise_if_dead()
+            raise
         del self._filling[slot]
-        # Views keep this array alive rather than the block's own, thanks to the memoryview.
-        memory = np.frombuffer(self._blocks[slot].array.data, np.uint8)
         copy = len(self._lent) >= _MAX_LENT_SLOTS
         self._lent[slot] = memory
-        return unpack(memory, copy)
+        examples = load(memory, copy)
+        if isinstance(examples, MgpuError):
+            raise examples
+        return examples
 
     def discard(self) -> None:
         while self._filling:

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import chainer
-import numpy as np
 
-from chainer_mgpu._runtime.shared_memory import SharedBlock
+from chainer_mgpu._runtime.shared_pickles import Slot, Ticket, load
 from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel.exchange.host_threads import POLL_SECONDS
@@ -28,7 +27,6 @@ from chainer_mgpu.parallel.workers.messages import (
 )
 
 _JOIN_SECONDS = 5.0
-_SMALLEST_SHARED_BUFFER = 1 << 10
 _CLOSE = object()
 
 T = TypeVar("T")
@@ -110,7 +108,7 @@ class _QueueChannel:
 
 
 class ProcessConnection(Connection):
-    """The examples of an order travel through shared memory, and the rest through a pipe."""
+    """Orders, with their examples, travel through shared memory, and the rest through a pipe."""
 
     def __init__(
         self,
@@ -126,37 +124,19 @@ class ProcessConnection(Connection):
         env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
         self._worker = Child(_serve_in_process, name=name, cuda=cuda, env=env)
-        self._block = SharedBlock.create(0)
+        self._slot = Slot()
         self._sending = threading.Lock()
         self._is_closing = False
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
         self._listener.start()
 
     def send(self, message: ToWorker) -> None:
-        with self._sending:  # the exchange thread sends too
-            self._send(message)
-
-    def _send(self, message: ToWorker) -> None:
-        buffers: list[memoryview] = []
-
-        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-            # Only orders: the worker has read one before it gets the next.
-            if not isinstance(message, Order) or buffer.raw().nbytes < _SMALLEST_SHARED_BUFFER:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        data = dumps(message, "the batch", stays_in_band)
-        sizes = [buffer.nbytes for buffer in buffers]
-        if sum(sizes) > len(self._block.array):
-            self._block.close()
-            self._block = SharedBlock.create(2 * sum(sizes))
-        if buffers:
-            parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
-            np.concatenate(parts, out=self._block.array[: sum(sizes)])
-        # If the worker has died, the listener reports it.
-        with contextlib.suppress(OSError):
-            self._worker.connection.send((data, self._block.name, len(self._block.array), sizes))
+        # Only orders: the worker has read one before it gets the next.
+        note = self._slot.write(message, "the batch") if isinstance(message, Order) else message
+        data = dumps(note, "the model")
+        # The exchange thread sends too. If the worker has died, the listener reports it.
+        with self._sending, contextlib.suppress(OSError):
+            self._worker.connection.send_bytes(data)
 
     def close(self) -> None:
         self._is_closing = True
@@ -165,7 +145,7 @@ class ProcessConnection(Connection):
         if self._listener is not threading.current_thread():
             self._listener.join(_JOIN_SECONDS)
         self._worker.close()
-        self._block.close()
+        self._slot.close()
 
     def _listen(self) -> None:
         try:
@@ -180,7 +160,7 @@ class ProcessConnection(Connection):
 class _PipeChannel:
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._block: SharedBlock | None = None
+        self._slot = Slot()
 
     def send(self, message: FromWorker) -> None:
         if isinstance(message, Failure):
@@ -189,16 +169,11 @@ class _PipeChannel:
 
     def receive(self) -> Any:
         try:
-            data, name, capacity, sizes = self._connection.recv()
+            data = self._connection.recv_bytes()
         except (EOFError, OSError):
             raise Cancelled from None
-        buffers, start = [], 0
-        for size in sizes:
-            if self._block is None or self._block.name != name:
-                self._block = SharedBlock.attach(name, capacity)
-            buffers.append(self._block.array[start : start + size].copy())
-            start += size
-        return pickle.loads(data, buffers=buffers)
+        note = pickle.loads(data)
+        return load(self._slot.open(note), copy=True) if isinstance(note, Ticket) else note
 
 
 def _serve_in_process(connection: Any) -> None:
