@@ -5,7 +5,7 @@ Those that concern cuDNN are in ``cudnn.py``.
 
 from __future__ import annotations
 
-from repairs import cudnn, step
+from repairs import cudnn, launch, step
 from repairs.kinds import Module, Repair
 
 
@@ -201,6 +201,7 @@ REPAIRS = (
     ),
     # The step
     *step.REPAIRS,
+    *launch.REPAIRS,
     # CUDA
     *cudnn.REPAIRS,
     Repair(

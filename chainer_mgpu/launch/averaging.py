@@ -11,7 +11,7 @@ import chainer
 from chainer.backend import CpuDevice
 
 from chainer_mgpu._runtime.ranks import Communicator, Ranks
-from chainer_mgpu.launch.patching import override
+from chainer_mgpu.launch.patching import Stock
 from chainer_mgpu.parallel.between_ranks import RankExchange
 
 _optimizer_numbers = itertools.count(1)
@@ -19,24 +19,8 @@ _optimizer_numbers = itertools.count(1)
 
 def average_updates(optimizer: Any, comm: Communicator, weight: Callable[[], float]) -> None:
     """``weight`` gives this process's share of the step, in any unit."""
-    if hasattr(optimizer, "_averager"):
-        return
-    stock = type(optimizer).update
-    averager = _Averager(comm)
-
-    def update(self: Any, lossfun: Any = None, *args: Any, **kwargs: Any) -> None:
-        share = weight()
-        averager.agree_on_weights(self)
-        if lossfun is not None:
-            with first_weights_for_lazy_parameters([self.target], comm):
-                _compute_gradients(self, lossfun(*args, **kwargs))
-        averager.exchange.average_gradients(self.target, share)
-        stock(self)
-        if _adds_noise(self):
-            averager.exchange.broadcast_weights(self.target)
-        averager.n_initialised = _count_initialised(self.target)
-
-    override(optimizer, update=update, _averager=averager)
+    if not isinstance(optimizer._around_update, _Averager):
+        optimizer._around_update = _Averager(comm, weight)
 
 
 @contextlib.contextmanager
@@ -66,18 +50,37 @@ def first_weights_for_lazy_parameters(
 
 
 class _Averager:
-    def __init__(self, comm: Communicator) -> None:
-        self.exchange = RankExchange(comm)
-        self.n_initialised: int | None = None
+    def __init__(self, comm: Communicator, weight: Callable[[], float]) -> None:
+        self._comm = comm
+        self._weight = weight
+        self._exchange = RankExchange(comm)
         self._ranks = Ranks(comm)
+        self._n_initialised: int | None = None
         self._number = next(_optimizer_numbers)  # tells apart two optimizers of like models
 
-    def agree_on_weights(self, optimizer: Any) -> None:
+    def __call__(
+        self, update: Stock, optimizer: Any, /, lossfun: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        share = self._weight()
+        self._agree_on_weights(optimizer)
+        if lossfun is not None:
+            with first_weights_for_lazy_parameters([optimizer.target], self._comm):
+                _compute_gradients(optimizer, lossfun(*args, **kwargs))
+        self._exchange.average_gradients(optimizer.target, share)
+        update(optimizer)
+        if _adds_noise(optimizer):
+            self._exchange.broadcast_weights(optimizer.target)
+        self._n_initialised = _count_initialised(optimizer.target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the optimizer is a plain one
+
+    def _agree_on_weights(self, optimizer: Any) -> None:
         """Not after a resume, when each process has its own BatchNorm statistics back."""
-        has_grown = self.n_initialised not in (None, _count_initialised(optimizer.target))
+        has_grown = self._n_initialised not in (None, _count_initialised(optimizer.target))
         topic = f"the update of optimizer {self._number} ({type(optimizer.target).__name__})"
         if any(self._ranks.gather(topic, optimizer.t == 0 or has_grown)):
-            self.exchange.broadcast_weights(optimizer.target)
+            self._exchange.broadcast_weights(optimizer.target)
 
 
 def _count_initialised(link: chainer.Link) -> int:

@@ -26,8 +26,9 @@ class MultiNodeBatchNormalization(chainer.links.BatchNormalization):
 
 def create_mnbn_model(link: chainer.Link, comm: Any, communication_backend: str = "auto") -> Any:
     """A copy of ``link`` in which every BatchNorm is over all ranks."""
-    model = copy.deepcopy(link)
-    for child in model.links():
+    copies: dict[int, Any] = {}
+    for child in link.links():
         if type(child) is chainer.links.BatchNormalization:
-            child.__class__, child.comm = MultiNodeBatchNormalization, comm
-    return model
+            copies[id(child)] = ours = object.__new__(MultiNodeBatchNormalization)
+            vars(ours).update(copy.deepcopy(vars(child), copies), comm=comm)
+    return copy.deepcopy(link, copies)

@@ -16,7 +16,6 @@ from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.checkpoint import Checkpointer
 from chainer_mgpu.launch.averaging import average_updates
 from chainer_mgpu.launch.chainermn.communicator import CommunicatorBase
-from chainer_mgpu.launch.patching import override
 
 
 def create_multi_node_optimizer(
@@ -29,24 +28,24 @@ def create_multi_node_optimizer(
     if double_buffering:
         warn("double_buffering is left out: each step uses its own gradient.", stacklevel=2)
     average_updates(actual_optimizer, communicator.mpi_comm, lambda: 1.0)
-    itself = property(lambda optimizer: optimizer)
-    override(actual_optimizer, actual_optimizer=itself, communicator=communicator)
+    actual_optimizer.actual_optimizer = actual_optimizer
+    actual_optimizer.communicator = communicator
     return actual_optimizer
 
 
 def create_multi_node_evaluator(actual_evaluator: Any, communicator: CommunicatorBase) -> Any:
     """Returns the evaluator itself, which then gives the mean of the ranks' results."""
-    stock, ranks = type(actual_evaluator).evaluate, Ranks(communicator.mpi_comm)
+    stock, ranks = actual_evaluator.evaluate, Ranks(communicator.mpi_comm)
 
-    def evaluate(self: Any) -> dict[str, Any]:
-        own = {key: _on_host(value) for key, value in stock(self).items()}
+    def evaluate() -> dict[str, Any]:
+        own = {key: _on_host(value) for key, value in stock().items()}
         everyone = ranks.gather("an evaluation", own)
         means = {}
         for key in sorted(set().union(*everyone)):
             means[key] = np.mean([result[key] for result in everyone if key in result], axis=0)
         return means
 
-    override(actual_evaluator, evaluate=evaluate)
+    actual_evaluator.evaluate = evaluate
     return actual_evaluator
 
 

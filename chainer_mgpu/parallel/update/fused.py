@@ -7,6 +7,7 @@ Small parameters that would be treated alike are gathered into one flat stand-in
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import operator
 import sys
@@ -39,20 +40,6 @@ _RULES = frozenset(
     )
 )
 _DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
-
-
-class _StandIns(chainer.Link):
-    """What the optimizer takes for its target during the update."""
-
-    def __init__(self, parameters: list[chainer.Parameter]) -> None:
-        super().__init__()
-        self._parameters = parameters
-
-    def params(self, include_uninit: bool = True) -> Iterator[chainer.Parameter]:
-        return (p for p in self._parameters if include_uninit or p.is_initialized)
-
-    def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, chainer.Parameter]]:
-        return ((f"/{p.name}", p) for p in self.params(include_uninit))
 
 
 class _FusedParameters:
@@ -113,33 +100,24 @@ class FusedUpdate:
     def __call__(self, optimizer: chainer.Optimizer, device: Device) -> None:
         if not _is_plain(optimizer):
             optimizer.update()
-        elif all(
-            type(h) is hooks.GradientClipping or _is_elementwise(h) for h in _hooks(optimizer)
-        ):
-            self._update(optimizer, device)
-        else:
-            self._update_between_hooks(optimizer, device)
+        elif all(map(_takes_stand_ins, _hooks(optimizer))):
+            with self._fused(optimizer, device):
+                optimizer.update()
+        else:  # hooks that may look at single parameters get the real ones
+            optimizer._begin_update()
+            with self._fused(optimizer, device):
+                optimizer._apply_rules()
+            optimizer._end_update()
 
-    def _update_between_hooks(self, optimizer: chainer.GradientMethod, device: Device) -> None:
-        """Hooks that may look at single parameters get the real ones."""
-        optimizer.reallocate_cleared_grads()
-        optimizer.call_hooks("pre")
-        hookable, optimizer._hookable = optimizer._hookable, type(optimizer._hookable)(optimizer)
-        try:
-            self._update(optimizer, device)
-        finally:
-            optimizer._hookable = hookable
-        optimizer.call_hooks("post")
-
-    def _update(self, optimizer: chainer.GradientMethod, device: Device) -> None:
-        target = optimizer.target
-        self._regroup(list(target.params()), device)
+    @contextlib.contextmanager
+    def _fused(self, optimizer: chainer.GradientMethod, device: Device) -> Iterator[None]:
+        self._regroup(list(optimizer.target.params()), device)
         stand_ins = [group.gather() for group in self._groups]
-        optimizer.target = _StandIns(self._others + stand_ins)
+        optimizer._stand_ins = self._others + stand_ins
         try:
-            optimizer.update()
+            yield
         finally:
-            optimizer.target = target
+            del optimizer._stand_ins
         for group, stand_in in zip(self._groups, stand_ins, strict=True):
             group.scatter(stand_in)
 
@@ -172,7 +150,9 @@ class FusedUpdate:
 def _is_plain(optimizer: chainer.Optimizer) -> bool:
     methods = ("update", "call_hook", "call_hooks")
     stock = chainer.GradientMethod
-    return isinstance(optimizer, stock) and all(
+    if not isinstance(optimizer, stock) or optimizer._around_update is not None:
+        return False
+    return all(
         getattr(getattr(optimizer, name), "__func__", None) is getattr(stock, name)
         for name in methods
     )
@@ -181,6 +161,10 @@ def _is_plain(optimizer: chainer.Optimizer) -> bool:
 def _hooks(owner: Any) -> list[Any]:
     hookable = owner._hookable
     return [*hookable._pre_update_hooks.values(), *hookable._post_update_hooks.values()]
+
+
+def _takes_stand_ins(hook: Any) -> bool:
+    return type(hook) is hooks.GradientClipping or _is_elementwise(hook)
 
 
 def _is_elementwise(hook: Any) -> bool:

@@ -48,15 +48,11 @@ def master_weights(optimizer: chainer.Optimizer, wide_gradients: dict[int, Any])
 @contextlib.contextmanager
 def known_finite(optimizer: chainer.Optimizer) -> Iterator[None]:
     """Spare the optimizer its own check, which waits for the GPU once for each parameter."""
-    if not optimizer._loss_scaling_is_dynamic:
-        yield
-        return
-    optimizer._loss_scaling_is_dynamic = False
+    optimizer._grads_are_finite = True
     try:
         yield
     finally:
-        optimizer._loss_scaling_is_dynamic = True
-    optimizer.update_loss_scale()
+        del optimizer._grads_are_finite
 
 
 def skip_step(optimizer: chainer.Optimizer) -> None:
