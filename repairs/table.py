@@ -30,6 +30,16 @@ def _keep_dtype(file: str, names: str, edits: int) -> Repair:
     )
 
 
+# Chainer needs these once it is repaired, so none may move without its repair.
+IMPORTED_FROM_THE_PACKAGE = (
+    "chainer_mgpu._cuda.checks",
+    "chainer_mgpu._cuda.cudnn_fallback",
+    "chainer_mgpu._cuda.cudnn_for_chainer",
+    "chainer_mgpu._cuda.libraries",
+    "chainer_mgpu._cuda.ordered_sums",
+    "chainer_mgpu.launch.chainermn",
+)
+
 MODULES = (
     Module(
         "ChainerMN needs MPI and NCCL. Its data-parallel names lead to ours.",

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from chainer_mgpu._runtime.pipes import resume_interrupted_waits
 from chainer_mgpu._runtime.power import keep_full_speed
 from chainer_mgpu._runtime.session_end import watch_session
+from chainer_mgpu._runtime.stop_signals import all_signals
 
 
 class Crash(NamedTuple):
@@ -46,9 +47,8 @@ def main(handle: int, parent_pid: int) -> None:
 
 def _leave_stopping_to(parent_pid: int) -> None:
     """The parent decides what a request to stop means; it may want one more step and a save."""
-    for name in ("SIGINT", "SIGBREAK", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in all_signals():
+        signal.signal(number, signal.SIG_IGN)
     # Not SIG_IGN, which the worker's own children would inherit: pools are ended with SIGTERM.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     if sys.platform != "win32":

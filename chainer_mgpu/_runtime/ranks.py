@@ -31,6 +31,9 @@ class Communicator(Protocol):
     def Abort(self, exit_code: int, /) -> NoReturn: ...
 
 
+per_device_job: Communicator | None = None  # the processes of ``run --per-device``
+
+
 class Ranks:
     """Every exchange names its ``topic``, so that ranks which are out of step say so.
 
@@ -100,6 +103,14 @@ class Ranks:
         """Print once what all ranks have to say."""
         if self.rank == 0:
             messages.note(text)
+
+
+def refuse_under_per_device(name: str) -> None:
+    if per_device_job is not None:
+        raise InputError(
+            f"The script's {name} divides each batch between devices itself. "
+            "Leave out --per-device."
+        )
 
 
 def abort(comm: Communicator, error: BaseException) -> NoReturn:

@@ -36,6 +36,12 @@ class ChildDied(RunError):
     """A worker process ended while it was still needed."""
 
 
+def thread_variables(n_threads: int) -> dict[str, str]:
+    """The variables that limit the BLAS threads of a new process."""
+    names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+    return dict.fromkeys(names, str(n_threads))
+
+
 def dumps(obj: Any, what: str, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
     """Pickle ``obj`` for a worker; ``what`` names it in the error if that cannot be done."""
     file = io.BytesIO()

@@ -12,6 +12,7 @@ from typing import Any
 import chainer
 from chainer import training
 
+from chainer_mgpu._runtime import ranks
 from chainer_mgpu._runtime.ranks import Communicator, Ranks
 from chainer_mgpu.checkpoint.lifecycle import Lifecycle, Request
 from chainer_mgpu.checkpoint.saver import Saver
@@ -65,7 +66,7 @@ class Checkpointer(training.Extension):
         self._path = path
         self._keep = keep
         self._best = None if best is None else (best[0], best[1])
-        self._ranks = Ranks(comm)
+        self._ranks = Ranks(ranks.per_device_job or comm)
         self._lifecycle: Lifecycle | None = None
         self._loads = False
 

@@ -19,6 +19,7 @@ from chainer.training import Trainer, triggers
 
 from chainer_mgpu._runtime.messages import note, warn
 from chainer_mgpu._runtime.ranks import Ranks
+from chainer_mgpu._runtime.stop_signals import exit_code
 from chainer_mgpu.checkpoint import signals, stock_snapshot
 from chainer_mgpu.checkpoint.rescue import Rescue
 from chainer_mgpu.checkpoint.saver import Saver
@@ -222,7 +223,7 @@ class Lifecycle:
             return True
         if vote.signal:
             self._ranks.note(f"Stopped at iteration {iteration}. Run the same command to continue.")
-            raise SystemExit(signals.exit_code(vote.signal))
+            raise SystemExit(exit_code(vote.signal))
         state.randomness.seed_step(iteration)
         if self._rescue is not None:
             self._rescue.begin_step(stop_state)

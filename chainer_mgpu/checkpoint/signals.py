@@ -10,13 +10,9 @@ import threading
 from typing import Any
 
 from chainer_mgpu._runtime.session_end import SessionEnd, watch_session
+from chainer_mgpu._runtime.stop_signals import FROM_KEYS, all_signals, exit_code
 
-_FROM_KEYS = [getattr(signal, n) for n in ("SIGINT", "SIGBREAK") if hasattr(signal, n)]
 _listening: list[StopSignals] = []
-
-
-def exit_code(number: int) -> int:
-    return 128 + number
 
 
 class StopSignals:
@@ -34,7 +30,7 @@ class StopSignals:
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # others cannot take signals
-            self._previous = {number: signal.signal(number, self._handle) for number in _signals()}
+            self._previous = {each: signal.signal(each, self._handle) for each in all_signals()}
             self._session = watch_session(os.getpid())
             self._session.delay()
             _listening.append(self)
@@ -52,17 +48,10 @@ class StopSignals:
             self._first = number
             with contextlib.suppress(OSError):  # print() is not reentrant
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit at once.\n")
-        elif number in _FROM_KEYS:  # launchers and shells pass the others on, so they come twice
+        elif number in FROM_KEYS:  # launchers and shells pass the others on, so they come twice
             if hasattr(sys, "ps1"):  # a prompt or a notebook outlives the run
                 raise KeyboardInterrupt
             os._exit(exit_code(number))
-
-
-def _signals() -> list[int]:
-    numbers = [*_FROM_KEYS, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
-    return numbers
 
 
 def _stop_listening() -> None:

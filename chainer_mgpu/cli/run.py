@@ -6,14 +6,13 @@ import argparse
 import functools
 import os
 
+from chainer_mgpu._runtime import mpiexec
 from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.installation import require_chainer
+from chainer_mgpu._runtime.spawn import thread_variables
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import script
-from chainer_mgpu.launch.processes import mpiexec
 from chainer_mgpu.launch.processes.job import supervise
-
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         raise InputError(f"{args.script} is not a file. Name the script's .py file.")
-    if mpiexec.has_other_ranks():
+    if mpiexec.count_ranks() > 1:
         raise InputError(
             "`chainer-mgpu run` starts its own processes, so under mpiexec each rank would train "
             f"alone. Leave out mpiexec, or start `mpiexec ... python {args.script}`."
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     env = {"PYTHONHASHSEED": "0"}
     size = _count_devices(args.devices) if args.per_device else 1
     if size > 1:
-        env |= dict.fromkeys(_THREAD_VARIABLES, str(max((os.cpu_count() or 1) // size, 1)))
+        env |= thread_variables(max((os.cpu_count() or 1) // size, 1))
     command = script.Command(args.script, args.arguments, args.devices, args.per_device, args.seed)
     unset = {name: value for name, value in env.items() if name not in os.environ}
     return supervise(functools.partial(script.main, command), size, unset)

@@ -40,7 +40,7 @@ def add_checkpointers(context: Context) -> None:
         folder = os.path.abspath(trainer.out)
         n_trainers[folder] += 1
         name = "checkpoint" if n_trainers[folder] == 1 else f"checkpoint{n_trainers[folder]}"
-        checkpointer = Checkpointer(name, comm=context.comm)
+        checkpointer = Checkpointer(name)
         trainer.extend(checkpointer)
         checkpointer.maybe_load(trainer, source=snapshots.get(trainer))
         context.tell(f"Checkpoints go to {trainer.out}. The same command resumes from them.")

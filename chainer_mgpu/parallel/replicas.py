@@ -12,7 +12,7 @@ from chainer.backend import Device
 from chainer.dataset import concat_examples
 
 from chainer_mgpu._cuda.devices import DeviceSpec, parse_devices
-from chainer_mgpu._runtime.ranks import Communicator, Ranks
+from chainer_mgpu._runtime.ranks import Communicator, Ranks, refuse_under_per_device
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.options import Loss, Options
 from chainer_mgpu.parallel.replica.job import Job
@@ -44,6 +44,8 @@ class Replicas:
         devices: The Chainer devices, the model's first.
     """
 
+    _is_in_use = False  # whether this process has made any
+
     def __init__(
         self,
         model: chainer.Link,
@@ -58,6 +60,8 @@ class Replicas:
         comm: Communicator | None = None,
     ) -> None:
         ranks = Ranks(comm)  # first, so that any refusal ends the whole job
+        refuse_under_per_device("Replicas")
+        Replicas._is_in_use = True
         if not isinstance(model, chainer.Link):
             raise InputError(
                 f"The model is a {type(model).__name__}, not a chainer.Link. Put several models "

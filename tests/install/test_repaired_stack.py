@@ -1,6 +1,7 @@
 """What each repair was for, tried on the installed Chainer and ChainerCV."""
 
 import concurrent.futures
+import pkgutil
 import subprocess
 import sys
 import tarfile
@@ -16,6 +17,11 @@ import pytest
 from chainer.backends import cuda
 from chainer.testing import doctest_helper
 from chainercv.utils import generate_random_bbox, non_maximum_suppression
+
+from repairs.table import IMPORTED_FROM_THE_PACKAGE
+from tests.test_imports import imports_in
+
+NEED_CUPY = ("cudnn_for_chainer", "ordered_sums")
 
 
 def import_strictly(module):
@@ -33,6 +39,24 @@ def test_imports_are_silent():
 @pytest.mark.gpu
 def test_imports_are_silent_with_cupy():
     import_strictly("chainer, chainercv, chainer_mgpu; assert chainer.backends.cuda.available")
+
+
+def imports_of_the_package():
+    for path in Path(chainer.__file__).parents[1].rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        if "chainer_mgpu" in source:
+            yield from (n for n in imports_in(source, "") if n.startswith("chainer_mgpu."))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_what_the_repairs_import_is_listed_and_imports(device):
+    modules = set()
+    for name in imports_of_the_package():
+        module = name if name in IMPORTED_FROM_THE_PACKAGE else name.rpartition(".")[0]
+        modules.add(module)
+        if device == "gpu" or not module.endswith(NEED_CUPY):
+            pkgutil.resolve_name(name)
+    assert modules == set(IMPORTED_FROM_THE_PACKAGE)
 
 
 def test_chainercv_compiles_without_a_warning():

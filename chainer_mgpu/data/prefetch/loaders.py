@@ -17,7 +17,7 @@ import psutil
 
 from chainer_mgpu._runtime.messages import join_few, printable
 from chainer_mgpu._runtime.shared_pickles import Slot, load
-from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
+from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
 from chainer_mgpu.data.base import Examples
 from chainer_mgpu.data.prefetch.loader import serve
 from chainer_mgpu.data.prefetch.sampling import Draw
@@ -28,12 +28,6 @@ _MAX_DEFAULT_LOADERS = 8
 _MOST_NAMED = 64
 _LOADER_BYTES = 300 * 2**20  # Python, NumPy, OpenCV and Chainer, with room for a few images
 _MAX_LENT_SLOTS = 3  # the batch in use and its two neighbours; a hoarder gets copies
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
 
 
 def default_loader_count(dataset_bytes: int) -> int:
@@ -118,7 +112,7 @@ class Loaders:
         self.n_submitted = 0
         self._dataset = dataset
         pickled = dumps(dataset, DATASET)
-        env = {**dict.fromkeys(_THREAD_VARIABLES, "1"), **env}
+        env = {**thread_variables(1), "OPENCV_FOR_THREADS_NUM": "1", **env}
         self._loaders: list[_Loader] = []
         self._batches: collections.deque[list[_Loader]] = collections.deque()
         try:

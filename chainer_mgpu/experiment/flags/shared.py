@@ -13,6 +13,7 @@ from chainer.backend import Device
 from chainer_mgpu import mpi
 from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._runtime.flag_types import path, real_number, whole_number
+from chainer_mgpu._runtime.mpiexec import count_ranks
 from chainer_mgpu._runtime.ranks import Communicator
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.experiment.flags.command import ArgumentParser
@@ -207,11 +208,8 @@ def fill_defaults(args: argparse.Namespace, **defaults: Any) -> None:
 def join_ranks(args: argparse.Namespace) -> Communicator | None:
     """The communicator of all ranks under ``--mpi``, else None. Only rank 0 keeps its stdout."""
     if not args.mpi:
-        for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
-            if os.environ.get(name, "1") != "1":  # each would train alone, into the same folder
-                raise InputError(
-                    f"mpiexec started {os.environ[name]} ranks. Add --mpi to join them."
-                )
+        if count_ranks() > 1:  # each would train alone, into the same folder
+            raise InputError(f"mpiexec started {count_ranks()} ranks. Add --mpi to join them.")
         return None
     comm = mpi.world()
     if comm.Get_rank() > 0:

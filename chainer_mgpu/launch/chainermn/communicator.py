@@ -13,11 +13,11 @@ from chainer.backend import CpuDevice
 
 from chainer_mgpu import mpi
 from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu._runtime.mpiexec import is_under_mpiexec
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import context, randomness
 from chainer_mgpu.launch.chainermn import refuse
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
-from chainer_mgpu.launch.processes.mpiexec import is_under_mpiexec
 from chainer_mgpu.parallel.between_ranks import RankExchange
 
 

@@ -30,5 +30,5 @@ def create_mnbn_model(link: chainer.Link, comm: Any, communication_backend: str 
     for child in link.links():
         if type(child) is chainer.links.BatchNormalization:
             copies[id(child)] = ours = object.__new__(MultiNodeBatchNormalization)
-            vars(ours).update(copy.deepcopy(vars(child), copies), comm=comm)
+            ours.__dict__.update(copy.deepcopy(vars(child), copies), comm=comm)
     return copy.deepcopy(link, copies)

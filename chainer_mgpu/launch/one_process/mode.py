@@ -59,17 +59,12 @@ def _is_plain(evaluator: Any) -> bool:
 
 def _warn_of_other_updates() -> None:
     """Once any replicas exist, an update may be theirs."""
-    has_replicas = threading.Event()
-
-    @around(Replicas, "__init__")
-    def init(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        has_replicas.set()
-        stock(*args, **kwargs)
+    has_warned = threading.Event()
 
     @around(chainer.GradientMethod, "update")
     def update(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        if not has_replicas.is_set():
-            has_replicas.set()  # one warning is enough
+        if not (Replicas._is_in_use or has_warned.is_set()):
+            has_warned.set()
             warn(
                 "The script calls optimizer.update in a loop of its own, so it trains on one "
                 "device. To use all, compute the gradient with chainer_mgpu.Replicas.",

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import chainer
 from chainer.training import updaters
 
-from chainer_mgpu._runtime.ranks import Ranks
-from chainer_mgpu.checkpoint import Checkpointer
-from chainer_mgpu.errors import InputError
+from chainer_mgpu._runtime import ranks
 from chainer_mgpu.launch import averaging, loading, randomness
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around
 from chainer_mgpu.launch.per_device import extensions, observations
 from chainer_mgpu.launch.per_device.batches import Batches
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
-from chainer_mgpu.parallel import Replicas
 from chainer_mgpu.parallel.between_ranks import RankExchange
 
 
 def install(context: Context, comm: LocalCommunicator) -> None:
+    ranks.per_device_job = comm
     batches = Batches(comm)
 
     def divides() -> bool:
@@ -64,14 +62,10 @@ def install(context: Context, comm: LocalCommunicator) -> None:
                 RankExchange(comm).broadcast_weights(model)
         with averaging.first_weights_for_lazy_parameters(models, comm):
             stock(updater)
-        observations.average(Ranks(comm), batches.weight())
-
-    @around(Checkpointer, "__init__")
-    def init_checkpointer(stock: Stock, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **{**kwargs, "comm": comm})
+        observations.average(ranks.Ranks(comm), batches.weight())
 
     extensions.install(context, comm)
-    for kind in (updaters.ParallelUpdater, updaters.MultiprocessParallelUpdater, Replicas):
+    for kind in (updaters.ParallelUpdater, updaters.MultiprocessParallelUpdater):
         around(kind, "__init__")(_refuse)
 
 
@@ -82,8 +76,5 @@ def _move(updater: Any, device: chainer.backend.Device) -> None:
         optimizer.target.to_device(device)
 
 
-def _refuse(stock: Stock, refused: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise InputError(
-        f"The script's {type(refused).__name__} divides each batch between devices itself. "
-        "Leave out --per-device."
-    )
+def _refuse(stock: Stock, refused: Any, *args: Any, **kwargs: Any) -> None:
+    ranks.refuse_under_per_device(type(refused).__name__)

@@ -17,10 +17,10 @@ import psutil
 from chainer_mgpu._runtime.messages import note
 from chainer_mgpu._runtime.session_end import SessionEnd, watch_session
 from chainer_mgpu._runtime.spawn import Child, ChildDied
+from chainer_mgpu._runtime.stop_signals import FROM_KEYS, all_signals, exit_code
 from chainer_mgpu.launch.processes.messages import Ended, PeerMessage, Signal
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, n)]
-_STOP_EXIT_CODES = [128 + number for number in _SIGNALS]
+_STOP_EXIT_CODES = [exit_code(number) for number in (*FROM_KEYS, signal.SIGTERM)]
 _SECONDS_AFTER_A_FAILURE = 5.0  # for the others to finish a file that they are writing
 _SECONDS_TO_EXIT = 24 * 3600.0  # Python waits for a script's own threads and exit handlers
 _POLL_SECONDS = 0.2
@@ -61,25 +61,25 @@ class _Job:
 
     def wait(self) -> int:
         """The first process that does not end well decides: the others only fail for lack of it."""
-        exit_code, deadline = 0, float("inf")
+        result, deadline = 0, float("inf")
         while self._is_running() and time.monotonic() < deadline:
             self._forward_signals()
             if len(self.signals) > 2:  # the script itself exits at the second, unless it is stuck
-                return 128 + self.signals[0]
+                return exit_code(self.signals[0])
             try:
                 ended = self._endings.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
-            if ended.exit_code == 0 or exit_code != 0:
+            if ended.exit_code == 0 or result != 0:
                 continue
             if len(self.signals) > 1:  # no last message is sent then
-                return 128 + self.signals[0]
-            exit_code = ended.exit_code
+                return exit_code(self.signals[0])
+            result = ended.exit_code
             if ended.cause:
                 note(ended.cause)
-            if exit_code not in _STOP_EXIT_CODES:
+            if result not in _STOP_EXIT_CODES:
                 deadline = time.monotonic() + _SECONDS_AFTER_A_FAILURE
-        return exit_code
+        return result
 
     def kill(self) -> None:
         for worker, relay in zip(self._workers, self._relays, strict=True):
@@ -127,15 +127,12 @@ class _Job:
 @contextlib.contextmanager
 def _collecting(signals: list[int]) -> Iterator[None]:
     def collect(number: int, frame: object) -> None:
-        if number not in _SIGNALS:  # a closed terminal
+        if number not in FROM_KEYS:  # a closed terminal too
             number = signal.SIGTERM
         if not (signals and number == signal.SIGTERM):  # launchers pass it on, so it comes twice
             signals.append(number)
 
-    numbers = list(_SIGNALS)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, collect) for number in numbers}
+    previous = {number: signal.signal(number, collect) for number in all_signals()}
     try:
         yield
     finally:

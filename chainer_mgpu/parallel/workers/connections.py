@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import chainer
 
 from chainer_mgpu._runtime.shared_pickles import Slot, Ticket, load
-from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps
+from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel.exchange.host_threads import POLL_SECONDS
 from chainer_mgpu.parallel.failures import Cancel, Cancelled, Failure
@@ -119,8 +119,7 @@ class ProcessConnection(Connection):
         blas_threads: int,
     ) -> None:
         super().__init__(on_failure, on_gradients)
-        names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-        env = dict.fromkeys(names, str(blas_threads))
+        env = thread_variables(blas_threads)
         env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
         self._worker = Child(_serve_in_process, name=name, cuda=cuda, env=env)

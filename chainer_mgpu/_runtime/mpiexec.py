@@ -12,5 +12,5 @@ def is_under_mpiexec() -> bool:
     return any(name in os.environ for name in (*_SIZES, *_RANKS))
 
 
-def has_other_ranks() -> bool:
-    return any(os.environ.get(name, "1") != "1" for name in _SIZES)
+def count_ranks() -> int:
+    return max(int(os.environ.get(name) or 1) for name in _SIZES)
