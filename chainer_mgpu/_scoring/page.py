@@ -13,6 +13,7 @@ from PIL import Image
 
 from chainer_mgpu._runtime.files import replacing
 from chainer_mgpu._runtime.messages import printable, shorten
+from chainer_mgpu._scoring.confusion import count_pairs, most_confused
 from chainer_mgpu._scoring.thresholds import Rows, ThresholdScores
 
 REPORT = "report.html"
@@ -85,7 +86,27 @@ class Page:
         if len(scores.labels) > MOST_CLASSES:
             self.paragraph("metrics.json has the other classes.")
 
-    def matrix(self, counts: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> None:
+    def confusion(
+        self,
+        true: np.ndarray,
+        found: np.ndarray,
+        label_names: Sequence[str],
+        has_background: bool = False,
+    ) -> None:
+        """With ``has_background``, the label after the last class stands for no object."""
+        n_class = len(label_names)
+        labels = most_confused(true, found, n_class, MOST_CLASSES)
+        rows = columns = [label_names[label] for label in labels]
+        self.heading("Confusion matrix")
+        self.paragraph("Each row is a true class, and each column is what was found.")
+        if len(labels) < n_class:
+            self.paragraph(f"These are the {len(labels)} classes with the most mistakes.")
+        if has_background:
+            labels = np.append(labels, n_class)
+            rows, columns = [*rows, "(no object)"], [*columns, "(missed)"]
+        self._matrix(count_pairs(true, found, labels), rows, columns)
+
+    def _matrix(self, counts: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> None:
         """The colour is the share of the row, so that rare classes show too."""
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         head = "".join(_tag("th", shorten(name, 40)) for name in ["", *columns])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import posixpath
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,11 +40,11 @@ def draw_samples(found: Summary, path: Path) -> None:
         picture = Image.fromarray(found.read_pixels(i))
         scale = min(width / picture.width, height / picture.height)
         picture = picture.resize(tuple(max(round(side * scale), 1) for side in picture.size))  # type: ignore[arg-type]
-        captions = [shorten(found.label_names[label], 24) for label in found.labels[i]]
-        caption = shorten(printable(posixpath.basename(found.paths[i])), 44)
+        captions = [shorten(found.label_names[label], 24) for label in found.classes[i]]
+        caption = shorten(printable(os.path.basename(found.path(i))), 44)
         if found.bboxes:
             bbox = found.bboxes[i] * scale
-            picture = draw_boxes(np.asarray(picture), bbox, captions, found.labels[i])
+            picture = draw_boxes(np.asarray(picture), bbox, captions, found.classes[i])
         else:
             caption = f"{captions[0]}: {caption}"
         tile = Image.new("RGB", (width, height + _CAPTION), "white")  # which crops a long caption
@@ -59,7 +59,7 @@ def draw_samples(found: Summary, path: Path) -> None:
 
 def draw_class_balance(found: Summary, counts: Mapping[str, np.ndarray], path: Path) -> None:
     """Bars for each class and split; of many classes, the largest and the smallest."""
-    order = np.argsort(-found.count_classes(found.labels), kind="stable")
+    order = np.argsort(-found.count_classes(found.classes), kind="stable")
     title = "Class balance"
     if len(order) > _MOST_BARS:
         title += f": the {_MOST_BARS // 2} largest and smallest of {len(order):,} classes"
@@ -83,9 +83,9 @@ def draw_class_balance(found: Summary, counts: Mapping[str, np.ndarray], path: P
 def draw_box_sizes(found: Summary, path: Path) -> None:
     """Each box's sides as fractions of its image's, which is what a detector's input size meets."""
     sides = np.concatenate(
-        [(found.bboxes[i][:, 2:] - found.bboxes[i][:, :2]) / found.sizes[i] for i in found.labels]
+        [(found.bboxes[i][:, 2:] - found.bboxes[i][:, :2]) / found.sizes[i] for i in found.classes]
     )
-    labels = np.concatenate(list(found.labels.values()))
+    labels = np.concatenate(list(found.classes.values()))
     counts = np.bincount(labels)
     common = [int(n) for n in np.argsort(-counts, kind="stable")[:_MOST_SERIES] if counts[n]]
     series = [(found.label_names[n], labels == n) for n in common]
@@ -111,10 +111,10 @@ def draw_box_sizes(found: Summary, path: Path) -> None:
 
 
 def _choose_samples(found: Summary, count: int) -> list[int]:
-    examples = np.random.RandomState(0).permutation(list(found.labels)).tolist()
+    examples = np.random.RandomState(0).permutation(list(found.classes)).tolist()
     by_class: dict[int, list[int]] = {}
     for i in examples:
-        for label in set(found.labels[i].tolist()) or {-1}:
+        for label in set(found.classes[i].tolist()) or {-1}:
             by_class.setdefault(label, []).append(i)
     rounds = itertools.zip_longest(*sorted(by_class.values(), key=len))
     chosen = dict.fromkeys(i for row in itertools.islice(rounds, count) for i in row)

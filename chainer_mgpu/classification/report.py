@@ -10,8 +10,7 @@ import numpy as np
 
 from chainer_mgpu._drawing.tables import score_text
 from chainer_mgpu._runtime.files import write_json
-from chainer_mgpu._scoring.confusion import count_pairs, most_confused
-from chainer_mgpu._scoring.page import MOST_CLASSES, REPORT, Page, shrink
+from chainer_mgpu._scoring.page import REPORT, Page, shrink
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, ThresholdScores
 from chainer_mgpu.classification.metrics import Scores, log_softmax
 from chainer_mgpu.classification.plots import plot_confusion, plot_roc
@@ -70,20 +69,10 @@ def write_report(
                 page.paragraph(advice)
                 table += f"\n{advice}"
     page.threshold_tables(thresholds, label_names)
-    _add_confusion(page, scores, label_names)
+    page.confusion(scores.labels, scores.predicted, label_names)
     _add_worst_pictures(page, scores, probabilities, label_names, dataset)
     page.save(out / REPORT)
     return table
-
-
-def _add_confusion(page: Page, scores: Scores, label_names: Sequence[str]) -> None:
-    labels = most_confused(scores.labels, scores.predicted, scores.n_class, MOST_CLASSES)
-    names = [label_names[label] for label in labels]
-    page.heading("Confusion matrix")
-    page.paragraph("Each row is a true class, and each column is a predicted one.")
-    if len(labels) < scores.n_class:
-        page.paragraph(f"These are the {len(labels)} classes with the most mistakes.")
-    page.matrix(count_pairs(scores.labels, scores.predicted, labels), names, names)
 
 
 def _add_worst_pictures(

@@ -20,6 +20,7 @@ from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.json_lines import JsonLinesDataset
 from chainer_mgpu.data.readiness import review
+from chainer_mgpu.data.selection import select
 from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuWarning, RunError
 
 
@@ -81,30 +82,30 @@ def _check_json_lines(path: str, problems: Problems) -> None:
 def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     tree = Tree(args.data, problems)
     found = summarize(tree, args.task, args.exif_boxes or "auto", args.pixel_range)
-    if not found.labels:
+    if not found.classes:
         raise InputError(f"{tree.name}: no image can be read. Replace the files named above.")
     splits = {}
     for name in ("train", "val", *sorted({"test"} & set(found.splits.found))):
         with problems.collecting():
             splits[name] = [
-                i for i in found.splits.select(name, tree.name, problems) if i in found.labels
+                i for i in found.splits.select(name, tree.name, problems) if i in found.classes
             ]
     with problems.collecting():
         for name in ("train", "val"):
             if splits.get(name) == []:
                 raise InputError(f"{tree.name}: no image of {name} can be read. Replace them.")
         if "train" in splits and "val" in splits:
-            train, val = found.split(splits["train"]), found.split(splits["val"])
+            train, val = select([found], splits["train"]), select([found], splits["val"])
             review(train, val, args.size, args.tile, problems)
     counts = {name: found.count_classes(examples) for name, examples in splits.items()}
     for name, number in zip(found.label_names, counts.get("train", ()), strict=False):
         if not number:
             problems.note(f"{tree.name}: the class {quote(name)} has no example in train.")
 
-    total = found.count_classes(found.labels)
+    total = found.count_classes(found.classes)
     boxes = f", {total.sum():,} boxes" if found.bboxes else ""
     print(
-        f"{tree.name}: {found.format}, {len(found.labels):,} images{boxes}, {len(total):,} classes"
+        f"{tree.name}: {found.format}, {len(found.classes):,} images{boxes}, {len(total):,} classes"
     )
     print(f"Splits: {printable(', '.join(found.splits.names()))}. ", end="")
     print(f"val is {found.splits.origin_of_val()}.\n")
@@ -113,11 +114,11 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
         numbers = (f"{column[label]:,}" for column in (*counts.values(), total))
         rows.append([printable(name), *numbers])
     rows.append(
-        ["(images)", *(f"{len(members):,}" for members in (*splits.values(), found.labels))]
+        ["(images)", *(f"{len(members):,}" for members in (*splits.values(), found.classes))]
     )
     if found.bboxes:
-        are_empty = {i: not len(labels) for i, labels in found.labels.items()}
-        empty = (sum(map(are_empty.__getitem__, m)) for m in (*splits.values(), found.labels))
+        are_empty = {i: not len(labels) for i, labels in found.classes.items()}
+        empty = (sum(map(are_empty.__getitem__, m)) for m in (*splits.values(), found.classes))
         rows.append(["(with no box)", *(f"{number:,}" for number in empty)])
     print(format_table(["<", *[">9"] * (len(counts) + 1)], rows), end="\n\n")
     _draw(found, counts or {"all": total}, Path(args.out))
@@ -129,7 +130,7 @@ def _draw(found: Summary, counts: dict[str, np.ndarray], out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         charts.draw_samples(found, paths[0])
         charts.draw_class_balance(found, counts, paths[1])
-        if found.bboxes and any(map(len, found.labels.values())):
+        if found.bboxes and any(map(len, found.classes.values())):
             paths.append(out / "box-sizes.png")
             charts.draw_box_sizes(found, paths[2])
     except (OSError, RunError) as error:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import operator
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +15,28 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+@runtime_checkable
+class Pictures(Protocol):
+    """A data set of picture files."""
+
+    label_names: Sequence[str]
+
+    def __len__(self) -> int: ...
+    def path(self, i: int) -> str: ...
+    def read_pixels(self, i: int) -> np.ndarray: ...
+
+
+@runtime_checkable
+class ClassifiedPictures(Pictures, Protocol):
+    labels: np.ndarray
+
+
+@runtime_checkable
+class BoxedPictures(Pictures, Protocol):
+    def annotation(self, i: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+    def picture_size(self, i: int) -> tuple[int, int]: ...
 
 
 class Dataset(abc.ABC):

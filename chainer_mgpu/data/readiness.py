@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from chainer_mgpu._runtime.messages import join_few, printable, quote
+from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.data.files.copies import find_originals
 from chainer_mgpu.data.files.depth import extremes
 from chainer_mgpu.data.files.images import has_image_extension, read_deep_values, read_header
@@ -50,11 +51,11 @@ def check_for_training(
 def review(train: Any, val: Any, size: int | None, tile: int | None, problems: Problems) -> None:
     """:func:`check_for_training`, with what it finds added to ``problems``."""
     with problems.collecting():
-        if hasattr(train, "annotation"):
+        if isinstance(train, BoxedPictures):
             _check_boxes(train, val, problems)
         else:
             _check_classes(train)
-    if size is not None and hasattr(train, "annotation"):
+    if size is not None and isinstance(train, BoxedPictures):
         _note_small_objects(train, size, tile, problems)
     _note_flat_pictures(train, problems)
     _note_shared_pictures(_paths(train), _paths(val), problems)

@@ -14,7 +14,7 @@ from chainercv.datasets.voc import voc_utils
 from chainer_mgpu.data.detection import DetectionDataset
 from chainer_mgpu.data.detection import add_exif_flag as add_exif_flag
 from chainer_mgpu.data.files.depth import PixelRange
-from chainer_mgpu.detection.transform import JoinedDataset
+from chainer_mgpu.data.selection import select
 from chainer_mgpu.errors import InputError
 
 # The published protocol trains on both years' trainval and evaluates on 2007's test.
@@ -42,7 +42,7 @@ def open_split(
         )
     if split is None or split not in _VOC_SPLITS:
         raise InputError(f"--data voc has no split {split!r}. Use trainval or test.")
-    return JoinedDataset(
+    return select(
         [DetectionDataset(_download_voc(year, part), part) for year, part in _VOC_SPLITS[split]]
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from chainer_mgpu._runtime.messages import join_few
+from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.detection import tiles
 from chainer_mgpu.detection.augmentation import Augmentation, choose_augmentation
 from chainer_mgpu.detection.ssd.coder import BoxCoder
@@ -43,6 +44,7 @@ class TrainingSet:
         if isinstance(augmentation, str):
             augmentation = choose_augmentation(augmentation)
         self._dataset = dataset
+        self._reads_pixels = isinstance(dataset, BoxedPictures)
         self._augmentation = augmentation
         self._coder = BoxCoder.of(model)
         self._transform = transform
@@ -72,7 +74,7 @@ class TrainingSet:
         return self._dataset.path
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if hasattr(self._dataset, "read_pixels"):  # spares the way through float32 and back
+        if self._reads_pixels:  # spares the way through float32 and back
             bbox, label, difficult = self._dataset.annotation(index)
             return self._dataset.read_pixels(index), bbox[~difficult], label[~difficult]
         img, bbox, label = self._dataset[index][:3]
@@ -131,35 +133,3 @@ class ValidationSet:
 
     def path(self, index: int) -> str:
         return self._dataset.path(index)
-
-
-class JoinedDataset:
-    """Several ``DetectionDataset`` objects with the same classes, end to end."""
-
-    def __init__(self, datasets: Sequence[Any]) -> None:
-        self.label_names = datasets[0].label_names
-        self._datasets = datasets
-        self._starts = np.cumsum([0, *map(len, datasets)])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def read_pixels(self, index: int) -> np.ndarray:
-        dataset, index = self._locate(index)
-        return dataset.read_pixels(index)
-
-    def annotation(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        dataset, index = self._locate(index)
-        return dataset.annotation(index)
-
-    def path(self, index: int) -> str:
-        dataset, index = self._locate(index)
-        return dataset.path(index)
-
-    def picture_size(self, index: int) -> tuple[int, int]:
-        dataset, index = self._locate(index)
-        return dataset.picture_size(index)
-
-    def _locate(self, index: int) -> tuple[Any, int]:
-        part = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return self._datasets[part], int(index - self._starts[part])

@@ -19,9 +19,10 @@ from chainer_mgpu._results import outputs
 from chainer_mgpu._runtime.files import writing
 from chainer_mgpu._runtime.messages import printable
 from chainer_mgpu.checkpoint.storage.values import digest, freeze
+from chainer_mgpu.data.base import BoxedPictures, ClassifiedPictures
 from chainer_mgpu.data.files.images import read_header
-from chainer_mgpu.data.gaps import with_gaps
 from chainer_mgpu.data.prefetch.skipping import most_skipped
+from chainer_mgpu.data.selection import select
 from chainer_mgpu.errors import InputError
 
 MOST_UNREADABLE = 0.05  # of a split
@@ -48,7 +49,8 @@ class Inventory:
             now = _list_examples(dataset, root)
             before = saved.get(split, now)
             if before != now and root is not None and (gaps := _find_gaps(before, now, root)):
-                dataset = with_gaps(dataset, gaps)
+                rows = np.cumsum([i not in gaps for i in range(len(before))]) - 1
+                dataset = select([dataset], rows.clip(0).tolist(), gaps)
                 now = before
             if before != now:
                 self.changes.append(f"{split}: {_describe_change(before, now)}")
@@ -85,14 +87,12 @@ class Inventory:
 
 def _list_examples(dataset: Any, root: str | None) -> list[Entry]:
     indices = range(len(dataset))
-    if hasattr(dataset, "annotation"):
+    if isinstance(dataset, BoxedPictures):
         labels = [_checksum(dataset.annotation(i)) for i in indices]
-    elif hasattr(dataset, "read_pixels"):
+    elif isinstance(dataset, ClassifiedPictures):
         labels = [dataset.label_names[label] for label in dataset.labels]
     else:
         return [("", digest(freeze(dataset[i], copy=False))) for i in indices]
-    if not hasattr(dataset, "path"):
-        return [("", label) for label in labels]
     name = _namer(root)
     return [(name(dataset.path(i)), labels[i]) for i in indices]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from chainer_mgpu._runtime.messages import printable
 from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.data.picture_files import Picture, find_pictures_and_videos, is_video
-from chainer_mgpu.detection.detecting import Detections
 from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects, predict_and_draw
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.batches import predict_files
@@ -28,7 +27,6 @@ from chainer_mgpu.inference.classifier import Classifier
 from chainer_mgpu.inference.detector import Detector
 from chainer_mgpu.inference.drawings import PREDICTIONS, prepare_drawings
 from chainer_mgpu.inference.labels import LabelWriter
-from chainer_mgpu.inference.trained_model import TrainedModel
 from chainer_mgpu.inference.videos import Frame, Video, writing_video
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -80,37 +78,44 @@ def detect_files(
         writer = LabelWriter(labels, Path(labels_dir or out / "labels"), files, names)
     drawings = dict(zip(files, prepare_drawings(files, out), strict=True))
 
-    predictions, errors = [], []
-    pictures = [path for path in files if not is_video(path)]
-    predict = functools.partial(predict_and_draw, names)
-    options = {"n_workers": n_workers, "drawings": [drawings[path] for path in pictures]}
-    results = _predict_pictures(predict, detector, pictures, devices, batchsize, **options)
-    for result in tqdm(results, total=len(pictures), unit=" pictures", disable=None):
+    def in_video(video: Video) -> Iterator[tuple[Frame, Prediction]]:
+        make_folder(drawings[video.path].parent)
+        with writing_video(drawings[video.path], video.rate) as add_frame:
+            for frames in video.batches(batchsize, shows_progress=True):
+                results = find_objects(detector.model, [frame.pixels for frame in frames])
+                for frame, found in zip(frames, results, strict=True):
+                    add_frame(np.asarray(draw(frame.pixels, found, names)))
+                    yield frame, Prediction(video.path, frame.pixels.shape[:2], found)
+
+    def in_pictures(pictures: list[str]) -> Iterable[Prediction | str]:
+        results = predict_files(
+            functools.partial(predict_and_draw, names),
+            detector.model,
+            pictures,
+            devices or [detector.model.device],
+            batchsize,
+            n_workers=n_workers,
+            drawings=[drawings[path] for path in pictures],
+            pixel_range=detector.pixel_range,
+        )
+        return tqdm(results, total=len(pictures), unit=" pictures", disable=None)
+
+    predictions, places, errors = [], [], []
+    for _, frame, result in _each_result(files, every, in_pictures, in_video):
         if isinstance(result, str):
             errors.append(result)
             continue
         predictions.append(result)
+        places.append(_place_of(frame))
         if writer is not None:
-            writer.add_picture(result.path, result.shape, result.found)
-    places: list[dict[str, Any]] = [{} for _ in predictions]
-
-    for path in filter(is_video, files):
-        try:
-            video = Video(path, every)
-            for frame, found in _detect_in_video(detector, video, batchsize, drawings[path]):
-                predictions.append(Prediction(path, frame.pixels.shape[:2], found))
-                places.append({"frame": frame.number, "seconds": frame.seconds})
-                if writer is not None:
-                    writer.add_frame(path, frame.number, frame.pixels, found)
-        except InputError as error:
-            errors.append(str(error))
+            writer.add(result, frame)
 
     document = as_coco(predictions, names)
     document["info"] = describe_model(detector.path) | {"score_thresh": detector.model.score_thresh}
     for image, place in zip(document["images"], places, strict=True):
         image.update(place)
     write_json(out / PREDICTIONS, document)
-    unit = "pictures" if len(pictures) == len(files) else "pictures and frames"
+    unit = "pictures and frames" if any(map(is_video, files)) else "pictures"
     print(
         f"Found {len(document['annotations'])} objects in {len(predictions)} {unit} with "
         f"{detector.path}. The results are in {out}."
@@ -124,18 +129,6 @@ def detect_files(
         raise InputError(
             "\n".join([f"{len(errors)} of {len(files)} files were left out:", *errors])
         )
-
-
-def _detect_in_video(
-    detector: Detector, video: Video, batchsize: int, drawing: Path
-) -> Iterator[tuple[Frame, Detections]]:
-    make_folder(drawing.parent)
-    with writing_video(drawing, video.rate) as add_frame:
-        for frames in _with_progress(video, batchsize):
-            results = find_objects(detector.model, [frame.pixels for frame in frames])
-            for frame, found in zip(frames, results, strict=True):
-                add_frame(np.asarray(draw(frame.pixels, found, detector.label_names)))
-                yield frame, found
 
 
 def classify_files(
@@ -156,9 +149,26 @@ def classify_files(
     check_whole_number("top", top, 1)
     check_whole_number("every", every, 1)
     check_whole_number("batchsize", batchsize, 1)
-    files, path = find_pictures_and_videos(paths), make_folder(out) / PREDICTIONS
+    files, listing = find_pictures_and_videos(paths), make_folder(out) / PREDICTIONS
+
+    def in_video(video: Video) -> Iterator[tuple[Frame, np.ndarray]]:
+        for frames in video.batches(batchsize):
+            results = classifier.predict([frame.pixels for frame in frames])
+            yield from zip(frames, [found.probabilities for found in results], strict=True)
+
+    in_pictures = functools.partial(
+        predict_files,
+        _probabilities,
+        classifier.model,
+        devices=devices or [classifier.model.device],
+        batchsize=batchsize,
+        n_workers=n_workers,
+        transform=functools.partial(resize, size=classifier.settings["size"]),
+        pixel_range=classifier.pixel_range,
+    )
     model, rows = describe_model(classifier.path), []
-    for row, result in _classify(classifier, files, every, devices, batchsize, n_workers):
+    for path, frame, result in _each_result(files, every, in_pictures, in_video):
+        row = {"path": path, **_place_of(frame)}
         if isinstance(result, str):
             rows.append({**row, "error": result})
             continue
@@ -166,64 +176,39 @@ def classify_files(
         shares = {classifier.label_names[i]: round(float(result[i]), 6) for i in likeliest}
         name, probability = next(iter(shares.items()))
         rows.append({**row, "class": name, "probability": probability, "top": shares, **model})
-        frame = f" frame {row['frame']}" if "frame" in row else ""
-        print(f"{printable(row['path'])}{frame}\t{name}\t{probability:.3f}")
+        number = "" if frame is None else f" frame {frame.number}"
+        print(f"{printable(path)}{number}\t{name}\t{probability:.3f}")
 
-    write_json(path, rows)
+    write_json(listing, rows)
     if errors := [row["error"] for row in rows if "error" in row]:
         raise InputError(
             f"{errors[0]} In all, {len(errors)} of {len(files)} files could not be read; "
-            f"{path} lists them and holds the results of the others."
+            f"{listing} lists them and holds the results of the others."
         )
-    print(f"Wrote {path} with {classifier.path}.")
+    print(f"Wrote {listing} with {classifier.path}.")
 
 
-def _classify(
-    classifier: Classifier,
-    files: list[str],
-    every: int,
-    devices: Any,
-    batchsize: int,
-    n_workers: int | None,
-) -> Iterator[tuple[dict[str, Any], np.ndarray | str]]:
-    """Each picture's or frame's place, with its probabilities or why there are none."""
-    pictures = [path for path in files if not is_video(path)]
-    transform = functools.partial(resize, size=classifier.settings["size"])
-    options = {"n_workers": n_workers, "transform": transform}
-    results = _predict_pictures(_probabilities, classifier, pictures, devices, batchsize, **options)
-    for path, result in zip(pictures, results, strict=True):
-        yield {"path": path}, result
-    for path in filter(is_video, files):
-        try:
-            for frames in Video(path, every).batches(batchsize):
-                classes = classifier.predict([frame.pixels for frame in frames])
-                for frame, found in zip(frames, classes, strict=True):
-                    place = {"path": path, "frame": frame.number, "seconds": frame.seconds}
-                    yield place, found.probabilities
-        except InputError as error:
-            yield {"path": path}, str(error)
-
-
-def _probabilities(net: Any, pictures: Sequence[Picture]) -> np.ndarray:
+def _probabilities(net: Any, pictures: Sequence[Picture]) -> Any:
     return probabilities_of(net, [np.asarray(picture.pixels) for picture in pictures])
 
 
-def _predict_pictures(
-    predict: Any,
-    loaded: TrainedModel,
-    paths: list[str],
-    devices: Any,
-    batchsize: int,
-    **options: Any,
-) -> Iterator[Any]:
-    if paths:
-        devices = devices or [loaded.model.device]
-        options["pixel_range"] = loaded.pixel_range
-        yield from predict_files(predict, loaded.model, paths, devices, batchsize, **options)
+def _each_result(
+    files: list[str],
+    every: int,
+    in_pictures: Callable[[list[str]], Iterable[Any]],
+    in_video: Callable[[Video], Iterable[tuple[Frame, Any]]],
+) -> Iterator[tuple[str, Frame | None, Any]]:
+    """The path of each picture and frame, with its result or a sentence on why it has none."""
+    if pictures := [path for path in files if not is_video(path)]:
+        for path, result in zip(pictures, in_pictures(pictures), strict=True):
+            yield path, None, result
+    for path in filter(is_video, files):
+        try:
+            for frame, result in in_video(Video(path, every)):
+                yield path, frame, result
+        except InputError as error:
+            yield path, None, str(error)
 
 
-def _with_progress(video: Video, batchsize: int) -> Iterator[list[Frame]]:
-    with tqdm(total=video.stated_length or None, unit=" frames", disable=None) as bar:
-        for frames in video.batches(batchsize):
-            yield frames
-            bar.update(frames[-1].number + 1 - bar.n)
+def _place_of(frame: Frame | None) -> dict[str, Any]:
+    return {} if frame is None else {"frame": frame.number, "seconds": frame.seconds}

@@ -18,7 +18,9 @@ from chainer_mgpu.data.files.tree import Tree, absolute
 from chainer_mgpu.data.formats.names import read_names
 from chainer_mgpu.data.picture_files import is_video, mirrored_names
 from chainer_mgpu.detection.detecting import Detections
+from chainer_mgpu.detection.drawing import Prediction
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.inference.videos import Frame
 
 SUFFIXES = {"yolo": ".txt", "voc": ".xml"}
 _CLASSES = "classes.txt"
@@ -52,16 +54,14 @@ class LabelWriter:
             for parent in {place.parent for place in self._places.values()}:
                 self._numbers[parent] = self._class_numbers(parent / _CLASSES)
 
-    def add_picture(self, path: str, shape: tuple[int, int], found: Detections) -> None:
-        self._write(self._places[path], shape, found)
-
-    def add_frame(self, path: str, number: int, pixels: np.ndarray, found: Detections) -> None:
-        """Labelling tools open no videos, so the frame is saved too."""
-        place = self._places[path]
-        picture = place.with_name(f"{place.stem}_{number:06}.jpg")
-        if self._write(picture, pixels.shape[:2], found):
+    def add(self, prediction: Prediction, frame: Frame | None) -> None:
+        """Labelling tools open no videos, so a frame is saved too."""
+        picture = self._places[prediction.path]
+        if frame is not None:
+            picture = picture.with_name(f"{picture.stem}_{frame.number:06}.jpg")
+        if self._write(picture, prediction.shape, prediction.found) and frame is not None:
             jpeg = io.BytesIO()
-            Image.fromarray(pixels).save(jpeg, "JPEG", quality=95)
+            Image.fromarray(frame.pixels).save(jpeg, "JPEG", quality=95)
             _create(picture, jpeg.getvalue())
 
     def _write(self, picture: Path, shape: tuple[int, int], found: Detections) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from tqdm import tqdm
 
 from chainer_mgpu._runtime.files import PARTIAL_SUFFIX, rename
 from chainer_mgpu._runtime.messages import printable, warn
@@ -31,6 +33,7 @@ class Video:
     """Every ``every``-th frame of a file, upright. ``rate`` is how many of those make a second."""
 
     def __init__(self, path: str, every: int) -> None:
+        self.path = path
         self._shown = printable(path)
         self._every = every
         self._capture = cv2.VideoCapture(_for_ffmpeg(path), cv2.CAP_FFMPEG)
@@ -39,15 +42,12 @@ class Video:
         self.rate = (stated_rate if 0 < stated_rate < 10_000 else _USUAL_RATE) / every
         self.stated_length = max(0, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)))
 
-    def batches(self, size: int) -> Iterator[list[Frame]]:
-        batch = []
-        for frame in self._frames():
-            batch.append(frame)
-            if len(batch) == size:
+    def batches(self, size: int, shows_progress: bool = False) -> Iterator[list[Frame]]:
+        frames, total = self._frames(), self.stated_length or None
+        with tqdm(total=total, unit=" frames", disable=None if shows_progress else True) as bar:
+            while batch := list(itertools.islice(frames, size)):
                 yield batch
-                batch = []
-        if batch:
-            yield batch
+                bar.update(batch[-1].number + 1 - bar.n)
 
     def _frames(self) -> Iterator[Frame]:
         count = 0

@@ -78,7 +78,7 @@ def write_report(
     for path in _plot_curves(out, voc, label_names)[:_PLOTS_ON_THE_PAGE]:
         page.plot(path, "Precision against recall")
     _add_thresholds(page, out, thresholds, label_names)
-    report_page.add_confusion(page, pairs, label_names)
+    page.confusion(pairs[:, 0], pairs[:, 1], label_names, has_background=True)
     if dataset is not None:
         report_page.add_worst_pictures(page, results, matches, label_names, dataset)
     page.save(out / REPORT)

@@ -9,27 +9,13 @@ import numpy as np
 from PIL import Image
 
 from chainer_mgpu._drawing.boxes import draw_boxes
-from chainer_mgpu._scoring.confusion import count_pairs, most_confused
-from chainer_mgpu._scoring.page import MOST_CLASSES, Page, shrink
+from chainer_mgpu._scoring.page import Page, shrink
 from chainer_mgpu.detection.scoring.matching import Matches
 from chainer_mgpu.detection.scoring.metrics import ImageResult
 
 _WORST_PICTURES = 12
 _SIDE = 800  # pixels
 _BLUE, _ORANGE, _GREY = 0, 1, 9  # of draw_boxes' colours
-
-
-def add_confusion(page: Page, pairs: np.ndarray, label_names: Sequence[str]) -> None:
-    """``pairs`` has a row ``(true, found)`` for each object and each false detection."""
-    n_class = len(label_names)
-    labels = most_confused(pairs[:, 0], pairs[:, 1], n_class, MOST_CLASSES)
-    counts = count_pairs(pairs[:, 0], pairs[:, 1], np.append(labels, n_class))
-    names = [label_names[label] for label in labels]
-    page.heading("Confusion matrix")
-    page.paragraph("Each row is a true class, and each column is what was found.")
-    if len(labels) < n_class:
-        page.paragraph(f"These are the {len(labels)} classes with the most mistakes.")
-    page.matrix(counts, [*names, "(no object)"], [*names, "(missed)"])
 
 
 def add_worst_pictures(
