@@ -1,6 +1,7 @@
 """What each repair was for, tried on the installed Chainer and ChainerCV."""
 
 import concurrent.futures
+import importlib.util
 import pkgutil
 import subprocess
 import sys
@@ -20,8 +21,6 @@ from chainercv.utils import generate_random_bbox, non_maximum_suppression
 
 from repairs.table import IMPORTED_FROM_THE_PACKAGE
 from tests.test_imports import imports_in
-
-NEED_CUPY = ("cudnn_for_chainer", "ordered_sums")
 
 
 def import_strictly(module):
@@ -54,7 +53,8 @@ def test_what_the_repairs_import_is_listed_and_imports(device):
     for name in imports_of_the_package():
         module = name if name in IMPORTED_FROM_THE_PACKAGE else name.rpartition(".")[0]
         modules.add(module)
-        if device == "gpu" or not module.endswith(NEED_CUPY):
+        assert importlib.util.find_spec(module)
+        if device == "gpu" or not module.startswith("chainer_mgpu._cuda."):  # those may need CuPy
             pkgutil.resolve_name(name)
     assert modules == set(IMPORTED_FROM_THE_PACKAGE)
 
