@@ -5,7 +5,7 @@ Those that concern cuDNN are in ``cudnn.py``.
 
 from __future__ import annotations
 
-from repairs import cudnn, launch, step
+from repairs import cudnn, launch, resuming, step
 from repairs.kinds import Module, Repair
 
 
@@ -213,6 +213,8 @@ REPAIRS = (
     # The step
     *step.REPAIRS,
     *launch.REPAIRS,
+    # Resuming
+    *resuming.REPAIRS,
     # CUDA
     *cudnn.REPAIRS,
     Repair(

@@ -23,6 +23,7 @@ from chainer_mgpu._runtime.files import (
     writing,
 )
 from chainer_mgpu._runtime.messages import note
+from chainer_mgpu.checkpoint.storage.archive import write_npz
 from chainer_mgpu.errors import InputError
 
 SETTINGS = "settings.json"
@@ -57,11 +58,8 @@ def save_model(
         for key, array in serializer.target.items()
         if array.dtype != object  # a lazy parameter that no step has reached
     }
-    with writing(Path(path)) as file, zipfile.ZipFile(file, "w") as npz:
-        npz.comment = json.dumps(note).encode() if note else b""
-        for key, array in arrays.items():
-            with npz.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+    with writing(Path(path)) as file:
+        write_npz(file, arrays, json.dumps(note).encode() if note else b"")
 
 
 def read_model_note(path: Path) -> dict[str, Any]:

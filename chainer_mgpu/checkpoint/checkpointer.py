@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ class Checkpointer(training.Extension):
         self._best = None if best is None else (best[0], best[1])
         self._ranks = Ranks(ranks.per_device_job or comm)
         self._lifecycle: Lifecycle | None = None
-        self._loads = False
+        self._request: Request | None = None
 
     @property
     def resumed_from(self) -> int | None:
@@ -112,18 +112,14 @@ class Checkpointer(training.Extension):
             )
         if trainer._start_at is not None:
             raise InputError("maybe_load came too late. Call it before trainer.run().")
-        earlier = vars(trainer).get("run")
-        is_repeat = isinstance(earlier, _ResumingRun)
-        if is_repeat and earlier.checkpointer is not self:
+        if trainer._checkpointer not in (None, self):
             raise _one_per_trainer()
-        request = Request(
+        trainer._checkpointer = self
+        self._request = Request(
             optimizer,
             Path(source).expanduser() if source else None,
             [script_wins] if isinstance(script_wins, str) else list(script_wins),
             data_may_change,
-        )
-        trainer.run = _ResumingRun(
-            self, trainer, request, earlier.run if is_repeat else trainer.run
         )
 
     def trigger(self, trainer: training.Trainer) -> bool:
@@ -134,13 +130,11 @@ class Checkpointer(training.Extension):
         )
 
     def initialize(self, trainer: training.Trainer) -> None:
-        if self._loads:
-            return
-        try:
-            self._begin(trainer, None).finish_beginning()
-        except BaseException:
-            self._release(trainer)
-            raise
+        if self._lifecycle is None:
+            raise InputError(
+                f"{type(trainer).__name__}.run has a loop of its own, which no Checkpointer can "
+                "save. Call super().run(), or count its steps with chainer_mgpu.resumable_steps."
+            )
 
     def __call__(self, trainer: training.Trainer) -> None:
         """Ask for a save at the end of this step."""
@@ -159,7 +153,9 @@ class Checkpointer(training.Extension):
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         """The checkpointer's own state is in the files' headers."""
 
-    def _begin(self, trainer: training.Trainer, request: Request | None) -> Lifecycle:
+    @contextlib.contextmanager
+    def _running(self, trainer: training.Trainer) -> Iterator[Lifecycle]:
+        """``Trainer.run`` is inside this block, and calls the hooks that it yields."""
         extensions = [entry.extension for entry in trainer._extensions.values()]
         found = [extension for extension in extensions if isinstance(extension, Checkpointer)]
         if found not in ([], [self]):
@@ -167,17 +163,24 @@ class Checkpointer(training.Extension):
         path = Path(trainer.out if self._path is None else self._path).expanduser().absolute()
         folder = Folder(path, self._file_name, self._ranks.rank, self._ranks.size)
         saver = Saver(folder, self._ranks, self._keep, self._best) if found else None
-        self._lifecycle = Lifecycle(trainer, folder, self._ranks, saver)
-        self._lifecycle.begin(request)
-        return self._lifecycle
+        self._lifecycle = lifecycle = Lifecycle(trainer, folder, self._ranks, saver)
+        try:
+            lifecycle.begin(self._request)
+            yield lifecycle
+        except BaseException:
+            if not lifecycle.has_begun:
+                _finalize_workers(trainer)
+            raise
+        finally:
+            lifecycle.close()
 
-    def _release(self, trainer: training.Trainer) -> None:
-        """``Trainer.run`` finalizes nothing if it fails before its first step."""
-        self.finalize()
-        for entry in trainer._extensions.values():
-            if isinstance(entry.extension, training.extensions.Evaluator):
-                entry.extension.finalize()
-        trainer.updater.finalize()
+
+def _finalize_workers(trainer: training.Trainer) -> None:
+    """``Trainer.run`` finalizes nothing if it fails before its first step."""
+    for entry in trainer._extensions.values():
+        if isinstance(entry.extension, training.extensions.Evaluator):
+            entry.extension.finalize()
+    trainer.updater.finalize()
 
 
 def _one_per_trainer() -> InputError:
@@ -185,63 +188,3 @@ def _one_per_trainer() -> InputError:
         "A trainer takes one Checkpointer, extended once. To load from another place, pass "
         "source= to maybe_load."
     )
-
-
-class _ResumingRun:
-    """Replaces one trainer's ``run``: load, let stock code initialize, finish the load."""
-
-    def __init__(
-        self,
-        checkpointer: Checkpointer,
-        trainer: training.Trainer,
-        request: Request,
-        run: Callable[..., None],
-    ) -> None:
-        self.checkpointer = checkpointer
-        self.run = run
-        self._trainer = trainer
-        self._request = request
-        self._has_begun = False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        checkpointer, trainer = self.checkpointer, self._trainer
-        if trainer._done:
-            self.run(*args, **kwargs)  # refuses
-        checkpointer._loads = True
-        try:
-            with contextlib.ExitStack() as until_initialized:
-                lifecycle = checkpointer._begin(trainer, self._request)
-                self._prepare_entries(lifecycle, until_initialized)
-                self.run(*args, **kwargs)
-        except BaseException:
-            if not self._has_begun:
-                checkpointer._release(trainer)
-            raise
-        finally:
-            checkpointer.finalize()
-            checkpointer._loads = False
-
-    def _prepare_entries(
-        self, lifecycle: Lifecycle, until_initialized: contextlib.ExitStack
-    ) -> None:
-        entries = self._trainer._extensions
-        if lifecycle.resumed_from is not None:
-            for entry in entries.values():
-                entry.call_before_training = False  # the first run has done that
-                if getattr(entry.trigger, "finished", False):  # stock would skip its initialize
-                    until_initialized.callback(setattr, entry, "trigger", entry.trigger)
-                    entry.trigger = None
-
-        def after_all_others(trainer: training.Trainer) -> None:
-            until_initialized.close()
-            lifecycle.finish_beginning()
-            self._has_begun = True
-
-        @training.make_extension(
-            lambda _: False, "resume", float("-inf"), initializer=after_all_others
-        )
-        def last(trainer: training.Trainer) -> None:
-            pass
-
-        self._trainer.extend(last)
-        until_initialized.callback(entries.pop, last.name)

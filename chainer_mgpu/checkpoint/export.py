@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,8 @@ def export(path: Path, output: Path, *, best: bool, model: str | None, link: str
             f"{join_few(absent)} held no array and cannot be exported without a pickle. "
             "Load the file with strict=False."
         )
-    with files.replacing(output) as file, zipfile.ZipFile(file, "w") as npz:
-        archive.write_arrays(npz, {f"{k}.npy": a for k, a in arrays.items() if a is not None})
+    with files.replacing(output) as file:
+        archive.write_npz(file, {key: array for key, array in arrays.items() if array is not None})
     return saved.path
 
 

@@ -1,7 +1,8 @@
 """One run of a trainer under a checkpointer: the resume at its start, and the gaps between steps.
 
-``Trainer.run`` asks its stop trigger once between any two steps, after all extensions. That is the
-one moment at which the state is whole, so saves and stops happen there.
+``Trainer.run`` calls ``after_initialize``, ``is_due`` and ``between_steps`` through the hooks of
+``repairs/resuming.py``. The last comes after all extensions. That is the one moment at which the
+state is whole, so saves and stops happen there.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import functools
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chainer
 from chainer.training import Trainer, triggers
@@ -21,12 +22,12 @@ from chainer_mgpu._runtime.messages import note, warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu._runtime.stop_signals import exit_code
 from chainer_mgpu.checkpoint import signals, stock_snapshot
-from chainer_mgpu.checkpoint.rescue import Rescue
+from chainer_mgpu.checkpoint.rescue import Rescue, finish_step
 from chainer_mgpu.checkpoint.saver import Saver
 from chainer_mgpu.checkpoint.state.finite import FiniteCheck
-from chainer_mgpu.checkpoint.state.step_end import Unfinished, finish_step
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
 from chainer_mgpu.checkpoint.storage import discovery
+from chainer_mgpu.checkpoint.storage.archive import Unfinished
 from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.errors import InputError, MgpuError
 
@@ -52,29 +53,13 @@ class _Vote(NamedTuple):
     best: float | None
 
 
-class _StopTrigger:
-    """Stands in for the stop trigger just long enough for ``Trainer.run`` to pick it up."""
-
-    def __init__(self, lifecycle: Lifecycle, trigger: Any) -> None:
-        self._lifecycle = lifecycle
-        self._trigger = trigger
-
-    def __call__(self, trainer: Trainer) -> bool:
-        if trainer.stop_trigger is self:
-            trainer.stop_trigger = self._trigger
-        return self._lifecycle.between_steps()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._trigger, name)
-
-
 class Lifecycle:
     """``saver`` is None if the checkpointer only loads."""
 
     def __init__(self, trainer: Trainer, folder: Folder, ranks: Ranks, saver: Saver | None) -> None:
         self.save_is_due = False
         self.resumed_from: int | None = None
-        self.already_finished = False
+        self.already_finished = self.has_begun = False
         self.saver = saver
         self._trainer = trainer
         self._stop_trigger = trainer.stop_trigger
@@ -139,8 +124,8 @@ class Lifecycle:
                 "checkpointer.maybe_load(trainer) to continue that run, or use another folder."
             )
 
-    def finish_beginning(self) -> None:
-        """Put back what ``initialize`` may have changed, and take over the gaps between steps."""
+    def after_initialize(self) -> None:
+        """Put back what ``initialize`` may have changed, and get ready to save."""
         assert self._state is not None
         self._state.mark_initialized()
         saved, resume = self._choice.saved, self._resume
@@ -155,7 +140,7 @@ class Lifecycle:
             self._rescue = Rescue(self._state, self.saver, self._ranks)
         self._choice = discovery.Choice()  # frees the loaded arrays
         self._stop_trigger = self._trainer.stop_trigger
-        self._trainer.stop_trigger = _StopTrigger(self, self._stop_trigger)
+        self.has_begun = True
 
     def _tidy_folder(self) -> None:
         """Only now that the load has succeeded is anything in the folder touched."""
@@ -171,6 +156,12 @@ class Lifecycle:
         assert self._state is not None
         if any(self._ranks.gather("a resume", self._state.validation_has_changed)):
             self.saver.forget_best()
+
+    def is_due(self, name: str, trigger: Callable[[Trainer], bool]) -> bool:
+        """Ask the trigger of an extension."""
+        if self._rescue is None:
+            return trigger(self._trainer)
+        return self._rescue.ask(name, trigger)
 
     def between_steps(self) -> bool:
         """Save if it is time, and return whether the run is over."""
@@ -278,17 +269,11 @@ class Lifecycle:
         try:
             # Trainer.run calls no on_error if it cannot print the error, as into a closed pipe.
             self.after_error(sys.exc_info()[1])
-            if self._rescue is not None:
-                self._rescue.close()
             if self.saver is not None:
                 self._wait_for_writer(self.saver)
         finally:
             self._signals.close()
             self._folder.unlock()
-            if self._state is not None:
-                self._state.close()
-            if isinstance(self._trainer.stop_trigger, _StopTrigger):
-                self._trainer.stop_trigger = self._stop_trigger
 
     @staticmethod
     def _wait_for_writer(saver: Saver) -> None:

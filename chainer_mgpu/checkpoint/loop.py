@@ -12,7 +12,6 @@ from chainer import training
 from chainer.training import StandardUpdater  # now, as `run` replaces that name
 
 from chainer_mgpu.checkpoint.checkpointer import Checkpointer
-from chainer_mgpu.checkpoint.lifecycle import Request
 from chainer_mgpu.errors import InputError
 
 
@@ -47,22 +46,20 @@ def resumable_steps(
     trainer.extend(
         checkpointer, trigger=None if every is None else _period("every", every, updater)
     )
+    checkpointer.maybe_load(trainer)
     return _steps(trainer, checkpointer)
 
 
 def _steps(trainer: training.Trainer, checkpointer: Checkpointer) -> Iterator[int]:
     is_due = trainer._extensions[checkpointer.name].trigger
     trainer._start_at = time.perf_counter()
-    try:
-        lifecycle = checkpointer._begin(trainer, Request(None, None, []))
-        lifecycle.finish_beginning()
+    with checkpointer._running(trainer) as lifecycle:
+        lifecycle.after_initialize()
         while not lifecycle.between_steps():
             yield int(trainer.updater.iteration)
             trainer.updater.iteration += 1
             if is_due(trainer):
                 checkpointer(trainer)
-    finally:
-        checkpointer.finalize()
 
 
 class _Loop(training.Updater):

@@ -14,9 +14,8 @@ from chainer_mgpu._runtime import files
 from chainer_mgpu._runtime.messages import note, warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.checkpoint.state.finite import diverged
-from chainer_mgpu.checkpoint.state.step_end import Unfinished
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
-from chainer_mgpu.checkpoint.storage.archive import Best, Header, Saved
+from chainer_mgpu.checkpoint.storage.archive import Best, Header, Saved, Unfinished
 from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.checkpoint.storage.values import to_host
 from chainer_mgpu.checkpoint.storage.writer import Writer

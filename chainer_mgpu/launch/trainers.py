@@ -31,7 +31,7 @@ def add_checkpointers(context: Context) -> None:
 
     @around(training.Trainer, "run")
     def run(stock: Stock, trainer: training.Trainer, show_loop_exception_msg: bool = True) -> None:
-        if trainer in seen or _has_checkpointer(trainer):
+        if trainer in seen or trainer._checkpointer is not None:
             stock(trainer, False)  # the error is printed when the script ends
             return
         seen.add(trainer)
@@ -45,12 +45,6 @@ def add_checkpointers(context: Context) -> None:
         checkpointer.maybe_load(trainer, source=snapshots.get(trainer))
         context.tell(f"Checkpoints go to {trainer.out}. The same command resumes from them.")
         trainer.run()
-
-
-def _has_checkpointer(trainer: training.Trainer) -> bool:
-    if "run" in vars(trainer):  # by maybe_load
-        return True
-    return any(isinstance(entry.extension, Checkpointer) for entry in trainer._extensions.values())
 
 
 def send_evaluation_to_the_model(context: Context) -> None:

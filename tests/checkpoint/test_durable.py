@@ -262,6 +262,18 @@ def test_a_signal_finishes_the_step_saves_and_exits(tmp_path, number):
     assert_same(Script().run(tmp_path, seed=1), Script().run_without_checkpointer(tmp_path))
 
 
+def test_a_trainer_with_a_loop_of_its_own_is_refused(tmp_path):
+    class OwnLoop(chainer.training.Trainer):
+        def run(self):
+            for entry in self._extensions.values():
+                entry.extension.initialize(self)
+
+    trainer = OwnLoop(Script().build(tmp_path).updater, (2, "iteration"), str(tmp_path))
+    trainer.extend(mgpu.Checkpointer())
+    with pytest.raises(InputError, match=r"OwnLoop.run has a loop of its own"):
+        trainer.run()
+
+
 def interrupt_twice(out):
     def interrupt(trainer):
         signal.raise_signal(signal.SIGINT)

@@ -17,7 +17,7 @@ import logging
 import numbers
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +29,6 @@ from chainer.training.extensions import variable_statistics_plot
 
 from chainer_mgpu._runtime import walker
 from chainer_mgpu._runtime.walker import Address
-from chainer_mgpu.checkpoint.state import iterators
 from chainer_mgpu.checkpoint.state.serializers import Recorder
 from chainer_mgpu.checkpoint.storage.values import SCALARS, NotPlain, digest, freeze
 
@@ -45,7 +44,6 @@ _MARKED_WHOLE = (
 )  # fmt: skip
 _STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
 _POSITION = {"_state", "_previous_epoch_detail", "order_sampler"}
-_PREFETCH = {*_POSITION, "serialize"}  # which is replaced during a save
 # Attributes that belong to one process, or that are saved another way.
 _SKIPPED: dict[Any, Collection[str]] = {
     extensions.PrintReport: {"_header"},
@@ -54,10 +52,10 @@ _SKIPPED: dict[Any, Collection[str]] = {
     chainer.UpdateRule: {"_state", "_fp32_param", "t"},
     chainer.Optimizer: {"t", "epoch"},
     training.Updater: {"_iterators", "_optimizers", "iteration"},
-    chainer.dataset.Iterator: {"dataset"},
+    chainer.dataset.Iterator: {"dataset", "_orders_ahead"},
     chainer.iterators.SerialIterator: _POSITION,
-    chainer.iterators.MultithreadIterator: {*_PREFETCH, "_next", "_next_state", "_pool"},
-    chainer.iterators.MultiprocessIterator: {*_PREFETCH, "_comm", "_prefetch_loop", "_finalized"},
+    chainer.iterators.MultithreadIterator: {*_POSITION, "_next", "_next_state", "_pool"},
+    chainer.iterators.MultiprocessIterator: {*_POSITION, "_comm", "_prefetch_loop", "_finalized"},
 }
 _ever_changing = itertools.count()
 
@@ -225,15 +223,9 @@ def kind_of(target: Any) -> str:
     return target.__name__ if is_function else type(target).__name__
 
 
-def serialize_of(target: Any) -> Callable[[Any], None]:
-    if isinstance(target, chainer.dataset.Iterator):
-        return iterators.quiet_serialize(target)
-    return target.serialize
-
-
 def record(target: Any) -> dict[str, Any]:
     recorder = Recorder()
-    serialize_of(target)(recorder)
+    target.serialize(recorder)
     return recorder.values
 
 

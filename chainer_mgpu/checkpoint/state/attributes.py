@@ -13,7 +13,6 @@ from chainer_mgpu.checkpoint.state.attribute_scan import (
     Slot,
     is_ours,
     record,
-    serialize_of,
 )
 from chainer_mgpu.checkpoint.state.serializers import Loader, Undo
 from chainer_mgpu.checkpoint.storage.values import digest, fill, freeze, thaw
@@ -130,6 +129,6 @@ def _fill(target: Any, value: Any, undo: Undo, device: Device | None) -> bool:
 
 def _load(target: Any, values: dict[str, Any], undo: Undo, device: Device | None) -> None:
     optional = ("",) if isinstance(target, chainer.Optimizer) else ()
-    serialize, before = serialize_of(target), record(target)
+    serialize, before = target.serialize, record(target)
     undo.add(lambda: serialize(Loader(before, Undo(), device, optional=optional)))
     serialize(Loader(values, undo, device, optional=optional))

@@ -1,73 +1,17 @@
-"""Stock iterators that prefetch: save them without disturbing them, and resume them exactly.
-
-Their own ``serialize`` throws the prefetched batch away and draws the next order again, so saving
-would change the run.
-"""
+"""The updater's iterators: the size of their data, and what a stock one has prefetched."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import chainer
 import numpy as np
-from chainer.iterators import MultiprocessIterator, MultithreadIterator, SerialIterator
+from chainer.iterators import MultiprocessIterator, MultithreadIterator
 
 from chainer_mgpu.checkpoint.state.serializers import Mismatch
 from chainer_mgpu.checkpoint.storage.values import NotPlain, freeze, thaw
-
-
-def _prefetches(iterator: chainer.dataset.Iterator) -> bool:
-    method = getattr(type(iterator), "serialize", None)
-    return method in (MultiprocessIterator.serialize, MultithreadIterator.serialize)
-
-
-def quiet_serialize(iterator: chainer.dataset.Iterator) -> Callable[[Any], None]:
-    """The iterator's ``serialize``, or an equivalent that has no side effect on saving."""
-    if not _prefetches(iterator):
-        return iterator.serialize
-
-    def serialize(serializer: chainer.AbstractSerializer) -> None:
-        SerialIterator.serialize(iterator, serializer)  # all three keep the same attributes
-        if isinstance(serializer, chainer.Deserializer):
-            if isinstance(iterator, MultiprocessIterator):
-                iterator._comm.reset(iterator._state)
-            else:
-                iterator._next = None
-
-    return serialize
-
-
-class _RecordingSampler:
-    """Remembers the orders that a prefetch has drawn but training has not reached."""
-
-    def __init__(self, iterator: chainer.dataset.Iterator) -> None:
-        self.lock = threading.RLock()
-        self.to_replay: list[np.ndarray] = []
-        self._iterator = iterator
-        self._sampler = iterator.order_sampler
-        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def __call__(self, order: np.ndarray, position: int) -> np.ndarray:
-        with self.lock:
-            new = self.to_replay.pop(0) if self.to_replay else self._sampler(order, position)
-            self._drawn = [*self._chain(), (order, new)]
-            return new
-
-    def _chain(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        chain: list[tuple[np.ndarray, np.ndarray]] = []
-        current = self._iterator._state.order
-        for previous, new in self._drawn:
-            if previous is current:  # also where a reset made the prefetch start over
-                chain = [(previous, new)]
-            elif chain and previous is chain[-1][1]:
-                chain.append((previous, new))
-        return chain
-
-    def ahead(self) -> list[np.ndarray]:
-        return [new for _, new in self._chain()] + self.to_replay
 
 
 class _Fetched:
@@ -96,34 +40,25 @@ class IteratorState:
         self.iterator = iterator
         self.sampler = getattr(iterator, "order_sampler", None)
         self._name = name
-        self._recorder: _RecordingSampler | None = None
-        if _prefetches(iterator) and self.sampler is not None:
-            self._recorder = _RecordingSampler(iterator)
-            self._use_sampler(self._recorder)
 
-    def _use_sampler(self, sampler: Any) -> None:
-        self.iterator.order_sampler = sampler
-        if getattr(self.iterator, "_prefetch_loop", None) is not None:
-            self.iterator._prefetch_loop.order_sampler = sampler
+    def _orders_ahead(self) -> dict[int, np.ndarray] | None:
+        """The orders that a stock prefetch has drawn, by epoch. See ``repairs/resuming.py``."""
+        if isinstance(self.iterator, MultiprocessIterator):
+            return getattr(self.iterator._comm, "orders_ahead", None)
+        if isinstance(self.iterator, MultithreadIterator):
+            return self.iterator._orders_ahead
+        return None
 
-    def close(self) -> None:
-        if self._recorder is not None:
-            self._use_sampler(self.sampler)
+    def _pending_batch(self) -> Any:
+        return self.iterator._next if isinstance(self.iterator, MultithreadIterator) else None
 
     @contextlib.contextmanager
     def held_still(self) -> Iterator[None]:
-        """Keep the prefetch from drawing random numbers, and ``serialize`` from resetting it."""
-        if not _prefetches(self.iterator):
+        """Keep the prefetch from drawing random numbers."""
+        if pending := self._pending_batch():
+            pending.wait()
+        with getattr(getattr(self.iterator, "_comm", None), "drawing", contextlib.nullcontext()):
             yield
-            return
-        if getattr(self.iterator, "_next", None) is not None:
-            self.iterator._next.wait()
-        self.iterator.serialize = quiet_serialize(self.iterator)
-        try:
-            with self._recorder.lock if self._recorder else contextlib.nullcontext():
-                yield
-        finally:
-            vars(self.iterator).pop("serialize", None)
 
     def _size(self) -> int | None:
         dataset = getattr(self.iterator, "dataset", None)
@@ -135,10 +70,10 @@ class IteratorState:
 
     def capture(self) -> dict[str, Any]:
         state: dict[str, Any] = {"size": self._size(), "batch_size": self._batch_size()}
-        if self._recorder is not None:
-            state["orders_ahead"] = freeze(self._recorder.ahead())
-        pending = getattr(self.iterator, "_next", None) if _prefetches(self.iterator) else None
-        if pending is not None:
+        if orders := self._orders_ahead():
+            epochs = [epoch for epoch in sorted(orders) if epoch > self.iterator.epoch]
+            state["orders_ahead"] = freeze([orders[epoch] for epoch in epochs])
+        if pending := self._pending_batch():
             state["batch_ahead"] = None
             if pending.successful():
                 state["size_ahead"] = len(pending.get())
@@ -174,8 +109,8 @@ class IteratorState:
             raise Mismatch(f"the {change} (maybe_load's data_may_change=True accepts that)")
         position = int(thaw(values[f"{prefix}current_position"]))
         values[f"{prefix}current_position"] = min(-(-position * size // before), size - 1)
-        values.pop(f"{prefix}orders_ahead", None)
-        values.pop(f"{prefix}order", None)
+        for key in ("order", "_order", "orders_ahead"):
+            values.pop(prefix + key, None)
         # A stock iterator has drawn an order of the new size. Ours derives one from its seed.
         order = getattr(getattr(self.iterator, "_state", None), "order", None)
         if order is not None:
@@ -192,8 +127,8 @@ class IteratorState:
             notes.append(
                 f"The batch size was {state['batch_size']} and is now {self._batch_size()}."
             )
-        if self._recorder is not None:
-            self._recorder.to_replay = thaw(state.get("orders_ahead", []))
+        if (orders := self._orders_ahead()) is not None:
+            orders.update(enumerate(thaw(state.get("orders_ahead", [])), self.iterator.epoch + 1))
         if "batch_ahead" in state and isinstance(self.iterator, MultithreadIterator):
             self.iterator._next = None
             batch_size = self.iterator.batch_size

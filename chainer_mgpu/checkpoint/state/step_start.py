@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import random
 from typing import Any
 
@@ -11,7 +10,7 @@ import chainer
 import numpy as np
 from chainer import iterators
 
-from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Undo
+from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Loader, Recorder, Undo
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
 
 _MOST_PERSISTENT_BYTES = 4 << 20  # copied before every step; ResNet-50 has 0.2 MB
@@ -51,9 +50,11 @@ class StepStart:
         self._undo = undo = Undo()
         for target in (updater, *self._iterators, *self._links_with_persistents):
             undo.remember(target)
-        stepper = getattr(getattr(updater, "replicas", None), "stepper", None)
-        if stepper is not None:
-            undo.add(functools.partial(setattr, stepper, "n_steps", stepper.n_steps))
+        replicas: Any = getattr(updater, "replicas", None)
+        if hasattr(replicas, "serialize"):
+            before = Recorder()  # the count of steps, from which the replicas derive their seeds
+            replicas.serialize(before)
+            undo.add(lambda: replicas.serialize(Loader(before.values, Undo())))
         self._remember_persistents(undo)
         observation = self._trainer.observation
         numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()

@@ -125,17 +125,6 @@ class TrainerState:
         for optimizer in self.optimizers.values():
             optimizer.marks = links.unsaved_marks(optimizer.model)
 
-    def close(self) -> None:
-        for iterator in self.iterators.values():
-            iterator.close()
-
-    @contextlib.contextmanager
-    def _iterators_held_still(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for iterator in self.iterators.values():
-                stack.enter_context(iterator.held_still())
-            yield
-
     def _serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self.updater.serialize(serializer["updater"])
         if self._extra is not None:
@@ -145,7 +134,9 @@ class TrainerState:
     def capture(self, stop_trigger: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copy everything, given the stop trigger's state from before it was last asked."""
         recorder = Recorder()
-        with self._iterators_held_still():
+        with contextlib.ExitStack() as stack:
+            for iterator in self.iterators.values():
+                stack.enter_context(iterator.held_still())
             self._serialize(recorder)
             parts = {label: part.capture() for label, part in self._parts.items()}
             extras = {
@@ -215,8 +206,7 @@ class TrainerState:
         optional = tuple(optimizer.prefix for optimizer in self.optimizers.values())
         if saved.header is None:
             optional += ("extra/",)
-        with self._iterators_held_still():
-            self._serialize(Loader(saved.values, undo, self.device, saved.header is None, optional))
+        self._serialize(Loader(saved.values, undo, self.device, saved.header is None, optional))
         if not isinstance(self.updater.iteration, numbers.Integral):
             raise Mismatch(f"its iteration is {self.updater.iteration!r}")
         for finish in finishers:

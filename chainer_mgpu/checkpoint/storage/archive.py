@@ -71,6 +71,13 @@ class Header(TypedDict):
     written_by: str
 
 
+class Unfinished(TypedDict):
+    """The extensions that a step still owes, and whether the first one's trigger has fired."""
+
+    extensions: list[str]
+    is_first_due: bool
+
+
 @dataclass
 class Saved:
     """The content of a file. A stock ``.npz`` has ``values`` alone.
@@ -102,10 +109,17 @@ def write(file: IO[bytes], saved: Saved) -> None:
     text = json.dumps({**manifest, "values": values, "extras": saved.extras}, default=store)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(MANIFEST, text)
-        write_arrays(archive, arrays)
+        _write_arrays(archive, arrays)
 
 
-def write_arrays(archive: zipfile.ZipFile, arrays: dict[str, np.ndarray]) -> None:
+def write_npz(file: IO[bytes], arrays: dict[str, np.ndarray], comment: bytes = b"") -> None:
+    """Write what stock ``load_npz`` reads. It holds no pickle."""
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        _write_arrays(archive, {f"{key}.npy": array for key, array in arrays.items()})
+
+
+def _write_arrays(archive: zipfile.ZipFile, arrays: dict[str, np.ndarray]) -> None:
     """Write each array straight from its own memory."""
     for name, array in arrays.items():
         with archive.open(name, "w", force_zip64=array.nbytes > 1 << 30) as member:

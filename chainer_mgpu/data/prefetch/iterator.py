@@ -192,7 +192,9 @@ class PrefetchIterator(chainer.dataset.Iterator):
             if self.order_sampler is not None:  # its own state has moved past these
                 serializer("orders_ahead", self._sampler.orders_after(epoch))
             return
-        order = optional(serializer, "order", None) if self.shuffle else None
+        order = None
+        if self.shuffle:  # MultithreadIterator has a key of its own
+            order = optional(serializer, "order", optional(serializer, "_order", None))
         size = self._sampler.size
         if position >= max(size, 1) or (order is not None and len(order) != size):
             saved_size = f"more than {position}" if order is None else len(order)

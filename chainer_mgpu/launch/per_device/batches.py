@@ -10,7 +10,6 @@ import numpy as np
 from chainer.iterators import SerialIterator, ShuffleOrderSampler
 
 from chainer_mgpu._runtime.messages import warn
-from chainer_mgpu.checkpoint.state.iterators import quiet_serialize
 from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import randomness
@@ -42,8 +41,8 @@ class Batches:
         if not isinstance(iterator, (SerialIterator, *_PREFETCHING)):
             return
         own = chainer.serializers.DictionarySerializer()
-        quiet_serialize(iterator)(own)
-        quiet_serialize(iterator)(chainer.serializers.NpzDeserializer(self._comm.bcast(own.target)))
+        iterator.serialize(own)
+        iterator.serialize(chainer.serializers.NpzDeserializer(self._comm.bcast(own.target)))
         if isinstance(iterator, _PREFETCHING) and isinstance(
             iterator.order_sampler, ShuffleOrderSampler
         ):  # it shuffles while other threads draw from the global generator

@@ -32,7 +32,7 @@ def install(context: Context, comm: LocalCommunicator) -> None:
     ranks = Ranks(comm)
     is_training = threading.Event()
 
-    @around(training.Trainer, "run")
+    @around(training.Trainer, "_run")  # once a checkpointer has seen the script's own objects
     def run(stock: Stock, trainer: training.Trainer, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as undo:
             is_training.set()
