@@ -20,10 +20,8 @@ from chainer.backends import cuda
 from chainer_mgpu._runtime import spawn
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.model import guards
-from chainer_mgpu.parallel.model.attributes import FOREIGN, Watched
+from chainer_mgpu.parallel.model.attributes import FOREIGN, VARIABLES_OWN, Watched
 from chainer_mgpu.parallel.model.members import Members
-
-_BUILT_IN_ATTRIBUTES = {*vars(chainer.Parameter()), "_has_chainerx_array"} - {"initializer"}
 
 
 class Packed(NamedTuple):
@@ -68,7 +66,7 @@ class Packer:
         packed = self.pack(func, what)
         if self._is_shared(packed):
             packed = self.share(func, what)
-        self._callables[what] = Watched(func, watch_arrays=True), packed
+        self._callables[what] = Watched(func, for_copies=True), packed
         return packed
 
     def _is_shared(self, packed: Packed) -> bool:
@@ -77,7 +75,7 @@ class Packer:
     def _is_unchanged(self, watched: Watched) -> bool:
         # Nothing watches the weights of a link outside the model, such as a teacher.
         is_own = all(id(member) in self.numbers for member in watched.members)
-        return is_own and watched.contents.is_unchanged()
+        return is_own and watched.is_unchanged()
 
     def _pack(self, obj: Any, what: str, given_links: Mapping[int, chainer.Link] | None) -> Packed:
         file = io.BytesIO()
@@ -181,9 +179,9 @@ class _Pickler(spawn.Pickler):
             is_from_weights = any(id(leaf) in self._packer.numbers for leaf in leaves)
             value = chainer.Variable(variable.raw_array, layout=variable.layout)
             return guards.severed if is_from_weights else _same, (value,)
-        state = {k: v for k, v in vars(variable).items() if k not in _BUILT_IN_ATTRIBUTES}
-        if variable.raw_array is not None:
-            state.pop("initializer", None)  # it may hold a copy of the weights
+        state = {k: v for k, v in vars(variable).items() if k not in VARIABLES_OWN}
+        if variable.raw_array is None and "initializer" in vars(variable):
+            state["initializer"] = variable.initializer  # later it may hold a copy of the weights
         arguments = (
             type(variable),
             None if is_member else variable.raw_array,

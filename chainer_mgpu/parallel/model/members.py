@@ -61,6 +61,11 @@ def specs_of(arrays: Iterable[Array | None]) -> list[Spec]:
     return [None if array is None else (array.shape, array.dtype) for array in arrays]
 
 
+def is_persistent_array(link: chainer.Link, name: str) -> bool:
+    is_persistent = name in vars(link).get("_persistent", ())
+    return is_persistent and isinstance(vars(link).get(name), ARRAY_TYPES)
+
+
 def is_recurrent_state(link: chainer.Link, name: str) -> bool:
     """Whether an attribute is state between steps, by the convention of Chainer's RNN links."""
     return name in ("h", "c") and hasattr(link, "reset_state")
