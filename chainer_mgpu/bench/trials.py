@@ -35,7 +35,7 @@ class _OneBatch(chainer.iterators.SerialIterator):
     def __init__(self, examples: list[Any], batch_size: int) -> None:
         super().__init__(examples, batch_size, shuffle=False)
 
-    def peek(self) -> list[Any]:
+    def _final_batch(self) -> list[Any]:
         return list(self.dataset)
 
 

@@ -43,7 +43,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
 
     Args:
         iterator: Or a list of them, whose batches together are the step's; epochs are the first
-            one's. If it has ``peek()``, as ``PrefetchIterator``, its next batch is prepared early.
+            one's. The next batch of a ``PrefetchIterator`` is prepared early.
         models: Copies of the model by name, as for Chainer's ``ParallelUpdater``. They become the
             replicas, and ``"main"`` is the optimizer's target.
         device: The one device, if there is neither ``devices`` nor ``models``. By default, the
@@ -170,9 +170,10 @@ class ParallelUpdater(training.updaters.StandardUpdater):
             self._counted_keys(),
             self._input_device,
         )
-        peek = None
-        if len(self._iterators) == 1:
-            peek = getattr(self._iterators["main"], "peek", None)
+        main, peek = self._iterators["main"], None
+        # Asked of the class: a wrapper that passes attributes on may edit the batch.
+        if len(self._iterators) == 1 and hasattr(type(main), "_final_batch"):
+            peek = main._final_batch
         result = stepper.step(batch, loss, peek)
         with stepper.timing("update"):
             try:

@@ -1,11 +1,14 @@
 """What the user changes between steps reaches every device, whatever its size or place."""
 
+import time
 import types
 
+import chainer
 import numpy as np
 import pytest
 
 import chainer_mgpu as mgpu
+from chainer_mgpu.parallel.exchange import staging
 from chainer_mgpu.parallel.model import watcher
 
 from .harness import N_FEATURES, TWO, Case, Net, assert_equals_stock, labelled
@@ -119,3 +122,59 @@ def test_a_coders_default_boxes_cost_no_wait():
                 replicas.backward(labelled())
             waits.append(cuda_on_cpu.counters()[0]["d2h_pageable_bytes"])
     assert waits == [0, 0]
+
+
+def halve(batch):
+    for x, _ in batch:
+        x /= 2
+    return batch
+
+
+class Halving(mgpu.PrefetchIterator):
+    def next(self):
+        return halve(super().next())
+
+
+class Wrapper:
+    def __init__(self, *args, **kwargs):
+        self._inner = mgpu.PrefetchIterator(*args, **kwargs)
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+    def next(self):
+        return halve(self._inner.next())
+
+
+class Recording(Net):
+    def predict(self, x):
+        self.largest = float(x.max())
+        time.sleep(0.05)  # so that the loader is ahead
+        return super().predict(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("editor", ["subclass", "wrapper", "peek", "nobody"])
+def test_a_batch_that_is_edited_on_its_way_is_not_stacked_before(editor, monkeypatch):
+    ahead, plan = [], staging.Stage.plan
+
+    def counting(stage, parts, is_ahead):
+        ahead.append(is_ahead and bool(parts))
+        return plan(stage, parts, is_ahead)
+
+    monkeypatch.setattr(staging.Stage, "plan", counting)
+    kind = {"subclass": Halving, "wrapper": Wrapper}.get(editor, mgpu.PrefetchIterator)
+    iterator = kind([(np.full(4, 8, np.float32), np.int32(0)) for _ in range(9)], 1, n_workers=1)
+    model, largest = Recording(), []
+    updater = mgpu.ParallelUpdater(iterator, chainer.optimizers.SGD().setup(model), devices="0")
+    updater.update()
+    for _ in range(3):
+        if editor == "peek":
+            while (batch := iterator.peek()) is None:
+                time.sleep(0.01)
+            halve(batch)
+        updater.update()
+        largest.append(model.largest)
+    updater.finalize()
+    assert largest == [8 if editor == "nobody" else 4] * 3
+    assert any(ahead) or editor != "nobody"

@@ -158,7 +158,7 @@ def test_a_failure_of_the_exchange_thread_ends_the_step(devices, monkeypatch):
 class Peeking(chainer.iterators.SerialIterator):
     """Shows its next batch, or at some steps another."""
 
-    def peek(self):
+    def _final_batch(self):
         if self.current_position % 3 == 1:
             return self.dataset[: self.batch_size]
         return next(copy.copy(self))

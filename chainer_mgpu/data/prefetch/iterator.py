@@ -58,11 +58,12 @@ class PrefetchIterator(chainer.dataset.Iterator):
     _cursor: Cursor
     _loaders: Loaders | None = None  # ``__del__`` also runs after a refused argument
     _peeked: list[Any] | Exception | None = None  # what loading the first of ``_ahead`` gave
+    _is_peeked_at = False
     # ``serialize`` covers these. A checkpoint saves any other attribute that a subclass changes.
     _unsaved_attributes = (
         *("batch_size", "repeat", "shuffle", "n_workers", "is_new_epoch", "previous_epoch_detail"),
         *("_cursor", "_sampler", "_loaders", "_ahead", "_peeked", "_skipper", "order_sampler"),
-        *("n_prefetch", "dataset_timeout", "_batches_before_restart"),
+        *("n_prefetch", "dataset_timeout", "_batches_before_restart", "_is_peeked_at"),
     )
 
     def __init__(
@@ -146,6 +147,20 @@ class PrefetchIterator(chainer.dataset.Iterator):
 
         It does not wait, and the iterator stays where it is. A failure is left for ``next``.
         """
+        if not self._is_peeked_at and isinstance(self._peeked, list):
+            self._peeked = copy.deepcopy(self._peeked)  # the updater may have stacked those
+        self._is_peeked_at = True
+        return self._peek()
+
+    def _final_batch(self) -> list[Any] | None:
+        """As ``peek``, for the updater, but None if any code could still edit the batch."""
+        hands_out_itself = all(
+            getattr(getattr(self, name), "__func__", None) is PrefetchIterator.__next__
+            for name in ("next", "__next__")
+        )
+        return self._peek() if hands_out_itself and not self._is_peeked_at else None
+
+    def _peek(self) -> list[Any] | None:
         if self._loaders is None or not self._ahead:
             return None
         draws, _ = self._sampler.take(self._cursor, self.batch_size, self.repeat)

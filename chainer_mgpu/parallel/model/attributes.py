@@ -82,7 +82,8 @@ class Watched:
         self.value = value
         self.members: list[Any] = []
         views: list[Iterable[Any]] = []
-        on_host, on_gpu, constants = [], [], set()
+        on_host, on_gpu = [], []
+        constants: set[int] = set()
         for part in {id(part): part for _, part in walker.walk(value, _is_entered)}.values():
             if isinstance(part, _MEMBERS):
                 self.members.append(part)
