@@ -15,6 +15,28 @@ def _entry(name):
 
 REPAIRS = (
     Repair(
+        "The hooks below belong to a thread, as the rest of chainer.config does.",
+        "chainer/__init__.py",
+        r"global_config\._will_recompute = False\n",
+        r"\g<0>global_config._initialize_hook = None\nglobal_config._batch_norm_hook = None\n",
+    ),
+    Repair(
+        "Every replica would draw a lazy parameter's values for itself.",
+        "chainer/variable.py",
+        r"(?m)^(?=        device = self\._initial_device\n        assert device is not None\n)",
+        "        hook = chainer.config._initialize_hook or Parameter._initialize\n"
+        "        hook(self, shape)\n\n"
+        "    def _initialize(self, shape):\n",
+    ),
+    Repair(
+        "BatchNorm can use no statistics but those of its own input.",
+        "chainer/links/normalization/batch_normalization.py",
+        r"(?m)^(?=            avg_mean = self\.avg_mean\n)",
+        "            hook = chainer.config._batch_norm_hook\n"
+        "            if hook is not None:\n"
+        "                return hook(self, x, gamma, beta, decay)\n\n",
+    ),
+    Repair(
         "Gradients are handed over only when backward ends, too late to send them while it runs.",
         "chainer/_backprop.py",
         r"(?s)(def _backprop_to_all\(outputs, retain_grad, loss_scale)(\):.*"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import chainer
@@ -23,30 +23,22 @@ def average_updates(optimizer: Any, comm: Communicator, weight: Callable[[], flo
         optimizer._around_update = _Averager(comm, weight)
 
 
-@contextlib.contextmanager
 def first_weights_for_lazy_parameters(
     links: Iterable[chainer.Link], comm: Communicator
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """A parameter that is initialised inside the block takes the first process's values."""
     lazy = {id(param) for link in links for param in link.params() if not param.is_initialized}
-    if not lazy:
-        yield
-        return
-    stock, ranks = chainer.Parameter.initialize, Ranks(comm)
+    ranks = Ranks(comm)
 
     def initialize(param: chainer.Parameter, shape: Any) -> None:
-        stock(param, shape)
+        param._initialize(shape)
         if id(param) in lazy:
             own = CpuDevice().send(param.raw_array) if ranks.rank == 0 else None
             first = ranks.gather(f"the initialisation of {param.name} as {shape}", own)[0]
             with chainer.using_device(param.device):
                 param.raw_array[...] = param.device.send(first)
 
-    chainer.Parameter.initialize = initialize
-    try:
-        yield
-    finally:
-        chainer.Parameter.initialize = stock
+    return chainer.using_config("_initialize_hook", initialize if lazy else None)
 
 
 class _Averager:

@@ -89,6 +89,5 @@ def normalise_over_ranks(
     def add_up(position: Position, values: np.ndarray) -> np.ndarray:
         return np.asarray(np.sum(ranks.gather(f"BatchNorm in {position[0]}", values), axis=0))
 
-    if link.avg_mean is None:
-        link._initialize_params(tuple(n for i, n in enumerate(x.shape) if i not in link.axis))
-    return SyncBatchNorm([link], add_up).forward(0, link, x, finetune)
+    with chainer.using_config("_batch_norm_hook", SyncBatchNorm([link], add_up).normalise):
+        return chainer.links.BatchNormalization.forward(link, x, finetune=finetune)

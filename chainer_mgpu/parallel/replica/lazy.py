@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import chainer
 from chainer.backend import Device
@@ -41,15 +41,19 @@ def owners(members: Members, lazy: list[chainer.Parameter]) -> list[chainer.Link
 def held_back(lazy: list[chainer.Parameter], links: list[chainer.Link]) -> Iterator[None]:
     """Stop a step that reaches one of the ``lazy`` parameters of ``links``, before it draws."""
     before = [dict(vars(link)) for link in links]
-    with contextlib.ExitStack() as stack:
-        for parameter in lazy:
-            stack.enter_context(added(vars(parameter), {"initialize": _refuse}))
-        try:
+
+    def refuse(parameter: chainer.Parameter, shape: Any) -> None:
+        if any(parameter is held for held in lazy):
+            raise NeedsInitialising
+        parameter._initialize(shape)
+
+    try:
+        with chainer.using_config("_initialize_hook", refuse):
             yield
-        except NeedsInitialising:
-            for link, attributes in zip(links, before, strict=True):
-                vars(link).update(attributes)  # BatchNorm is half set up by then
-            raise
+    except NeedsInitialising:
+        for link, attributes in zip(links, before, strict=True):
+            vars(link).update(attributes)  # BatchNorm is half set up by then
+        raise
 
 
 def initialise(members: Members, device: Device, job: Job, parts: list[list[Any]]) -> None:
@@ -184,7 +188,3 @@ def _state_size(link: chainer.Link) -> int:
     values = [vars(link).get(name) for name in (*link._params, *link._persistent)]
     n_arrays = sum(chainer.as_array(value) is not None for value in values)
     return n_arrays + len(getattr(link, "_children", ()))
-
-
-def _refuse(shape: Any) -> NoReturn:
-    raise NeedsInitialising

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,7 +32,7 @@ class SyncBatchNorm:
     """The synchronised layers of one replica during one step."""
 
     def __init__(self, links: list[chainer.Link], add_up: AddUp) -> None:
-        self._links = links
+        self._numbers = {id(link): i for i, link in enumerate(links)}
         self._add_up = add_up
         # Each layer takes the token of the one before. Backward from the last token so visits
         # every layer, in one order on all replicas, even where the loss ignores it.
@@ -41,30 +40,23 @@ class SyncBatchNorm:
 
     @contextlib.contextmanager
     def in_forward(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(added(chainer.get_function_hooks(), {_Guard.name: _Guard()}))
-            for index, link in enumerate(self._links):
-                if getattr(type(link), "forward", None) is chainer.links.BatchNormalization.forward:
-                    forward = functools.partial(self.forward, index, link)
-                    stack.enter_context(added(vars(link), {"forward": forward}))
+        with (
+            added(chainer.get_function_hooks(), {_Guard.name: _Guard()}),
+            chainer.using_config("_batch_norm_hook", self.normalise),
+        ):
             yield
         self._add_up(END_OF_FORWARD, _NOTHING)
 
     def finish(self) -> None:
         self._add_up(END_OF_STEP, _NOTHING)
 
-    def forward(self, index: int, link: Any, x: Any, finetune: bool = False) -> chainer.Variable:
-        """Stands in for the ``forward`` of BatchNorm link number ``index``."""
-        if not chainer.config.train or link.avg_mean is None:
-            return chainer.links.BatchNormalization.forward(link, x, finetune=finetune)
+    def normalise(self, link: Any, x: Any, gamma: Any, beta: Any, decay: float) -> chainer.Variable:
+        """The hook that ``repairs/step.py`` has a BatchNorm link call in training."""
         if chainer.config._will_recompute:
             raise InputError("sync_batchnorm cannot run inside F.forget. Leave out one of the two.")
-        link.N += bool(finetune)
-        decay = 1 - 1 / link.N if finetune else link.decay
-        xp = link.xp
-        gamma = xp.ones_like(link.avg_mean) if link.gamma is None else link.gamma
-        beta = xp.zeros_like(link.avg_mean) if link.beta is None else link.beta
-        token = chainer.Variable(xp.zeros((), np.float32)) if self.token is None else self.token
+        index, token = self._numbers.get(id(link), -1), self.token
+        if token is None:
+            token = chainer.Variable(link.xp.zeros((), np.float32))
         y, token = _Normalise(link, index, decay, self._add_up).apply((x, gamma, beta, token))
         if chainer.config.enable_backprop:
             self.token = token
@@ -83,8 +75,8 @@ class _Guard(chainer.FunctionHook):
         ):
             raise InputError(
                 f"sync_batchnorm cannot synchronise this use of {function.label}. It serves "
-                "L.BatchNormalization, called as link(x), with Chainer's own forward. Use that "
-                "link, or leave out sync_batchnorm."
+                "L.BatchNormalization with Chainer's own forward. Use that link, or leave out "
+                "sync_batchnorm."
             )
 
 
