@@ -18,7 +18,8 @@ from chainer_mgpu.parallel.exchange.rounds import Rounds
 from chainer_mgpu.parallel.options import Loss
 from chainer_mgpu.parallel.replica import reports
 from chainer_mgpu.parallel.replica.job import Job, Outcome
-from chainer_mgpu.parallel.workers.group import Group, Sums
+from chainer_mgpu.parallel.workers.attempt import Attempt, Sums
+from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
 
 Peek = Callable[[], list[Any] | None]  # the next step's examples, if they are known yet
@@ -42,16 +43,16 @@ def take_step(
 ) -> StepResult:
     shards = batch.shard(micro_batch)
     with supervisor.running() as group:
-        group.broadcast(job, shards, rounds)  # weights travel while forward runs
-        outcomes = group.compute()  # gradients travel while backward runs
-        if peek is not None and group.stages_inputs:
+        attempt = Attempt(group, job, shards, rounds)  # weights travel while forward runs
+        outcomes = attempt.compute()  # gradients travel while backward runs
+        if peek is not None and group.stages_inputs(job):
             group.stage_ahead(batch.divide(peek() or [], micro_batch))
-        sums = group.reduce(outcomes)
+        sums = attempt.reduce(outcomes)
         result = _assign(group, sums, batch.loss)
         observation = _report(group, sums, batch.loss)
     if not math.isfinite(result.loss):
-        group.restore_persistents()
-        raise _diverged(sums.outcomes, group.rank)
+        supervisor.restore_persistents()
+        raise _diverged(sums.outcomes, group.ranks.rank)
     chainer.report(observation)
     return result
 

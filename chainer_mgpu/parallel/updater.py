@@ -31,6 +31,10 @@ from chainer_mgpu.parallel.update import precision
 from chainer_mgpu.parallel.update.fused import FusedUpdate
 
 _NO_EXAMPLE = object()
+_USE_REPLICAS = (
+    "For several, keep your own updater and call chainer_mgpu.Replicas(model, devices)"
+    ".backward(batch) before each optimizer.update()."
+)
 
 
 class ParallelUpdater(training.updaters.StandardUpdater):
@@ -84,7 +88,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         check: bool = True,
         comm: Communicator | None = None,
     ) -> None:
-        iterators, optimizer = _by_name(iterator), _only(optimizer, "optimizer")
+        iterators, optimizer = _by_name(iterator), only_main(optimizer, "optimizer")
         copies = {} if models is None else _copies(models, optimizer.target, workers)
         if devices is None and models is not None:
             devices = {name: model.device for name, model in models.items()}
@@ -212,6 +216,19 @@ class ParallelUpdater(training.updaters.StandardUpdater):
     def _progress(self) -> Any:
         return self._epochs or self._iterators["main"]
 
+    def _undo_for_persistents(self) -> Callable[[], None] | None:
+        """For a ``Checkpointer``: the step copies them anyway, unless a subclass has its own."""
+        if type(self).update_core is not ParallelUpdater.update_core:
+            return None
+        stepper = self.replicas.stepper
+        stepper.n_steps = n_steps = self.iteration
+
+        def undo() -> None:
+            if stepper.n_steps > n_steps:  # a step that fails puts them back itself
+                stepper.supervisor.restore_persistents()
+
+        return undo
+
     def _enter_device(self) -> None:
         # Extensions such as FailOnNonNumber compute on whichever device is current.
         if is_gpu(self._device):
@@ -288,17 +305,15 @@ class _EndJobOnError(training.Extension):
 def _by_name(iterator: Any) -> dict[str, Any]:
     if isinstance(iterator, list | tuple) and iterator:
         return {str(i or "main"): each for i, each in enumerate(iterator)}
-    return {"main": _only(iterator, "iterator")}
+    return {"main": only_main(iterator, "iterator")}
 
 
-def _only(given: Any, what: str) -> Any:
+def only_main(given: Any, what: str, advice: str = _USE_REPLICAS) -> Any:
     if not isinstance(given, Mapping):
         return given
     if list(given) != ["main"]:
         raise InputError(
-            f"ParallelUpdater takes one {what}, named 'main', but got {list(given)}. For several, "
-            "keep your own updater and call chainer_mgpu.Replicas(model, devices).backward(batch) "
-            "before each optimizer.update(), as examples/darts/ does."
+            f"ParallelUpdater takes one {what}, named 'main', but got {list(given)}. {advice}"
         )
     return given["main"]
 

@@ -95,6 +95,10 @@ class StepStart:
 
     def _remember_persistents(self, undo: Undo) -> None:
         """Running statistics change in place. One copy for each device and dtype holds them."""
+        updaters_own = getattr(self._trainer.updater, "_undo_for_persistents", lambda: None)()
+        if updaters_own is not None:
+            undo.add(updaters_own)
+            return
         groups = collections.defaultdict(list)
         for array in self._persistent_arrays():
             gpu = None if isinstance(array, np.ndarray) else array.device.id

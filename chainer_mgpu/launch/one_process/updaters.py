@@ -17,6 +17,7 @@ from chainer_mgpu.launch import context as contexts
 from chainer_mgpu.launch import loading
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.parallel import ParallelUpdater as OurUpdater
+from chainer_mgpu.parallel.updater import only_main
 
 _ADD_THE_FLAG = "Start it with `chainer-mgpu run --per-device`."
 
@@ -34,7 +35,8 @@ class _Updater(OurUpdater):
 
     def _start(self, stock_name: str, iterator: Any, optimizer: Any, **options: Any) -> None:
         context = _context()
-        iterator, optimizer = _only(iterator, "iterators"), _only(optimizer, "optimizers")
+        iterator = only_main(iterator, "iterator", _ADD_THE_FLAG)
+        optimizer = only_main(optimizer, "optimizer", _ADD_THE_FLAG)
         if options.get("reduction") != "sum" and _uses_multibox_loss(optimizer.target):
             from chainer_mgpu.detection import count_positives
 
@@ -80,7 +82,7 @@ class StandardUpdater(_Updater):
         if input_device is not None:
             _context().tell("input_device is left out: each device gets its part of the batch.")
         if device is not None and chainer.get_device(device) in _context().devices:
-            _only(optimizer, "optimizers").target.to_device(device)
+            only_main(optimizer, "optimizer", _ADD_THE_FLAG).target.to_device(device)
         self._start(
             "StandardUpdater", iterator, optimizer, auto_new_epoch=auto_new_epoch, **options
         )
@@ -154,14 +156,6 @@ class MultiprocessParallelUpdater(_Updater):
 def _context() -> Context:
     assert contexts.current is not None
     return contexts.current
-
-
-def _only(given: Any, what: str) -> Any:
-    if not isinstance(given, Mapping):
-        return given
-    if list(given) != ["main"]:
-        raise InputError(f"The script's updater has the {what} {list(given)}. {_ADD_THE_FLAG}")
-    return given["main"]
 
 
 def _model_first(devices: list[Device], of_model: Device) -> list[Device]:

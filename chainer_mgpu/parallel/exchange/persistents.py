@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
+import chainer
 import numpy as np
 from chainer.backend import Device
 
@@ -19,6 +21,20 @@ class Persistents:
         self.device = device
         self._members = members
         self._layout = layout
+        self._remembered: list[Array] = []
+
+    def remember(self) -> None:
+        self._remembered = self.read()
+
+    def forget(self) -> None:
+        self._remembered = []
+
+    def restore(self) -> None:
+        """Take the forward passes since :meth:`remember` out of the running statistics."""
+        if self._remembered:
+            # The step's own error says more, as after a CUDA fault, when every call fails.
+            with contextlib.suppress(Exception), chainer.using_device(self.device):
+                self.write(self._remembered)
 
     def read(self) -> list[Array]:
         """Copies on the device, to put back later."""

@@ -19,7 +19,7 @@ from chainer.backends import cuda
 
 from chainer_mgpu._runtime import spawn
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.parallel.model import guards
+from chainer_mgpu.parallel.model import graphs, guards
 from chainer_mgpu.parallel.model.attributes import FOREIGN, VARIABLES_OWN, Watched
 from chainer_mgpu.parallel.model.members import Members
 
@@ -175,7 +175,7 @@ class _Pickler(spawn.Pickler):
     def _reduce_variable(self, variable: chainer.Variable) -> tuple[Any, ...]:
         is_member = id(variable) in self._packer.numbers
         if not is_member and variable.creator_node is not None:
-            leaves = guards.leaves(variable)
+            leaves = graphs.leaves(variable.node)
             is_from_weights = any(id(leaf) in self._packer.numbers for leaf in leaves)
             value = chainer.Variable(variable.raw_array, layout=variable.layout)
             return guards.severed if is_from_weights else _same, (value,)

@@ -10,7 +10,7 @@ from typing import Any
 import chainer
 
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.parallel.model import guards
+from chainer_mgpu.parallel.model import graphs, guards
 from chainer_mgpu.parallel.model.cloning import closure_values
 from chainer_mgpu.parallel.model.members import Members
 
@@ -33,7 +33,7 @@ def main_model_guard(main: Members) -> guards.Forbid:
 
 def refuse_foreign_graph(loss: chainer.Variable, members: Members) -> None:
     """Catch the rest in processes, where a module's global model is a stranger."""
-    own, leaves = set(map(id, members.variables)), guards.leaves(loss)
+    own, leaves = set(map(id, members.variables)), graphs.leaves(loss.node)
     if own.isdisjoint(map(id, leaves)) and any(isinstance(v, chainer.Parameter) for v in leaves):
         raise InputError(_indirect())
 

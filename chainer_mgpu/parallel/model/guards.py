@@ -39,16 +39,3 @@ def severed(variable: chainer.Variable) -> chainer.Variable:
     """A copy of a computed variable: its value is good, but no gradient can pass through it."""
     with chainer.force_backprop_mode():
         return _Severed().apply((variable,))[0]
-
-
-def leaves(variable: chainer.Variable) -> list[Any]:
-    """The variables that ``variable`` was computed from; None for those that are gone."""
-    found, seen, pending = [], set(), [variable.node]
-    while pending:
-        node = pending.pop()
-        if node.creator_node is None:
-            found.append(node.get_variable_or_none())
-        elif id(node.creator_node) not in seen:
-            seen.add(id(node.creator_node))
-            pending.extend(node.creator_node.inputs)
-    return found

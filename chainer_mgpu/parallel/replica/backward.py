@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import chainer
 from chainer import _backprop
@@ -11,6 +11,7 @@ from chainer._backprop_utils import GradTable
 from chainer_mgpu._cuda.devices import Array
 from chainer_mgpu.parallel.exchange.buckets import Layout
 from chainer_mgpu.parallel.failures import LateGradient
+from chainer_mgpu.parallel.model.graphs import functions_behind
 from chainer_mgpu.parallel.model.members import Members
 
 Start = tuple[chainer.Variable, float]  # an output, and the gradient that it starts with
@@ -66,7 +67,7 @@ class BucketedBackward:
         uses: dict[chainer.FunctionNode, list[int]] = {}
         n_uses = [0] * len(self._variables)
         unseen = {node for node in self._bucket_of if node.requires_grad}
-        for function in _functions_behind(starts):
+        for function in functions_behind(output.node for output, _ in starts):
             for node in function.inputs:
                 k = self._bucket_of.get(node)
                 if k is not None and node.requires_grad:
@@ -77,18 +78,6 @@ class BucketedBackward:
         for node in unseen:
             n_uses[self._bucket_of[node]] += 1
         return uses, n_uses
-
-
-def _functions_behind(starts: list[Start]) -> Iterator[chainer.FunctionNode]:
-    seen = set()
-    pending = [output.node for output, _ in starts]
-    while pending:
-        node = pending.pop()
-        function = node.creator_node
-        if function is not None and node.requires_grad and function not in seen:
-            seen.add(function)
-            pending.extend(function.inputs)
-            yield function
 
 
 def _raw(gradient: chainer.Variable | None) -> Array | None:

@@ -45,14 +45,13 @@ class Pool:
     Attributes:
         state: The buckets through which the weights go out, once there are workers.
         results: Each worker's buckets, through which its results come back.
-        reducer: The running step's, which gets the workers' ``GradientsReady``.
     """
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.connections: list[Connection] = []
         self.state = HostBuckets([], shared=False)
         self.results: list[HostBuckets] = []
-        self.reducer: Reducer | None = None
+        self._reducer: Reducer | None = None
         self.threads = HostThreads(self._run_in_background)
         self._devices = devices
         self._location = Location.of(0, devices[0])
@@ -112,6 +111,10 @@ class Pool:
                 hooks.pop(Cancel.name, None)
         raise failure.exception() from None
 
+    def pass_gradients_to(self, reducer: Reducer | None) -> None:
+        """``reducer`` gets the workers' ``GradientsReady``, and is cancelled by any failure."""
+        self._reducer = reducer
+
     def send_to_all(self, message: ToWorker) -> None:
         for connection in self.connections:
             connection.send(message)
@@ -121,13 +124,13 @@ class Pool:
 
     def close(self) -> None:
         """Afterwards no thread, process or stream uses the step's memory."""
-        if self.reducer is not None:
-            self.reducer.cancel()
+        if self._reducer is not None:
+            self._reducer.cancel()
         self.threads.close()
         for connection in self.connections:
             connection.close()
         transfer.drain(self._devices[0])
-        self.reducer = None
+        self._reducer = None
         for host in (self.state, *self.results):
             host.close()
 
@@ -141,7 +144,7 @@ class Pool:
         return ProcessConnection(name, self._fail, on_gradients, needs_cuda, launch.blas_threads)
 
     def _on_gradients(self, replica: int, message: GradientsReady) -> None:
-        if (reducer := self.reducer) is not None:
+        if (reducer := self._reducer) is not None:
             reducer.ready(replica, message.bucket, message.has_gradient)
 
     def _run_in_background(self, task: Callable[[], None]) -> None:
@@ -156,7 +159,7 @@ class Pool:
             self._failure = self._failure or failure
             if self._caller_hooks is not None:
                 self._caller_hooks[Cancel.name] = Cancel()
-        if (reducer := self.reducer) is not None:
+        if (reducer := self._reducer) is not None:
             reducer.cancel()
         for connection in self.connections:
             connection.interrupt()

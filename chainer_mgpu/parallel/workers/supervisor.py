@@ -79,8 +79,13 @@ class Supervisor:
                 # Link hooks swap a parameter for the time of a call, and never saw it end.
                 for link, attributes in self._parameters + carried:
                     vars(link).update(attributes)
-                failed.restore_persistents()
+                failed.first.persistents.restore()
             raise
+
+    def restore_persistents(self) -> None:
+        """Put them back to where the last job found them, if that was a step."""
+        if self._group is not None:
+            self._group.first.persistents.restore()
 
     def recurrent_states(self) -> list[recurrent.State]:
         """What the further replicas carry, or will be given when they start."""
@@ -103,7 +108,7 @@ class Supervisor:
         group = self._group
         if group is None:
             return None
-        group.forget_step()
+        group.first.persistents.forget()
         group.edits = group.watcher.before_forward()
         has_same_mode = self._in_processes == self.mode.in_processes
         if group.watcher.is_stale or not has_same_mode or not self._forms.still_hold():
