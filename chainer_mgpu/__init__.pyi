@@ -11,11 +11,11 @@ from .errors import InputError as InputError
 from .errors import MgpuError as MgpuError
 from .errors import MgpuWarning as MgpuWarning
 from .errors import RunError as RunError
-from .inference import Classifier as Classifier
-from .inference import Detector as Detector
 from .parallel import Evaluator as Evaluator
 from .parallel import ParallelUpdater as ParallelUpdater
 from .parallel import Replicas as Replicas
 from .parallel import StepTimes as StepTimes
+from .tasks.classifier import Classifier as Classifier
+from .tasks.detector import Detector as Detector
 
 __version__: str

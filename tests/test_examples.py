@@ -23,7 +23,7 @@ def documented_names():
             # Sphinx leaves out constants, and whatever has no docstring.
             if (callable(target) and inspect.getdoc(target)) or f".. data:: {name}\n" in API:
                 names.add(f"{module_name}.{name}")
-    return names
+    return names | {name.rpartition(".")[0] for name in names}
 
 
 def is_within(name, documented):

@@ -12,7 +12,7 @@ ROWS = {
     "chainer_mgpu": [
         "__main__",
         "cli",
-        "bench check_data doctor launch",
+        "bench check_data doctor launch tasks",
         "experiment",
         "inference",
         "classification detection",

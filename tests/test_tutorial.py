@@ -11,8 +11,6 @@ import pytest
 from chainer_mgpu import cli
 from windows.launcher import launch
 
-from .experiment.scripts import call_script
-
 PAGE = (launch.ROOT / "docs/tutorial.rst").read_text(encoding="utf-8")
 
 
@@ -23,8 +21,7 @@ def blocks(language):
 
 def run_here(command, *_):
     """Stands for run.py, which would set up an environment of its own."""
-    _, _, target, *flags = command
-    return cli.main(flags[1:]) if target == "-m" else call_script(target, *flags)
+    return cli.main(command[command.index("chainer_mgpu") + 1 :])
 
 
 def type_in(line):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from chainer_mgpu._drawing import DRAWING_COMMENT
 from chainer_mgpu._drawing.fonts import legible, load_font
+from chainer_mgpu._runtime.files import writing
+from chainer_mgpu.errors import InputError
 
 _COLOURS = (  # dark enough for white text
     *("#0072b2", "#d55e00", "#008060", "#b0368c", "#7a5c00"),
@@ -51,3 +55,12 @@ def draw_boxes(
             canvas.rectangle((x, y, x + width, y + height), fill=colour)
             canvas.text((x + 2 - left, y + 2 - top), text, "white", font)
     return picture
+
+
+def save_drawing(path: Path, picture: Image.Image) -> None:
+    """Write a picture whole or not at all, in the format that the suffix names."""
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind not in Image.SAVE:
+        raise InputError(f"{path} names no picture format. End it in .jpg or .png.")
+    with writing(path) as file:
+        picture.save(file, kind, quality=90, comment=DRAWING_COMMENT)

@@ -52,7 +52,7 @@ def save_model(
     ``note``, such as the iteration and the score, becomes the archive's comment as JSON.
     """
     serializer = chainer.serializers.DictionarySerializer()
-    serializer.save(link)
+    serializer.save(getattr(link, "link_to_save", link))
     arrays = {
         key: array.astype(np.float32) if array.dtype == np.float16 else array
         for key, array in serializer.target.items()
@@ -65,7 +65,7 @@ def save_model(
 def read_model_note(path: Path) -> dict[str, Any]:
     """A model's ``iteration`` and, if it was scored, its ``key``, ``score`` and ``validation``.
 
-    It is empty for a file that has no usable note.
+    A detector's also has its ``score_thresh``. It is empty for a file that has no usable note.
     """
     try:
         with zipfile.ZipFile(path) as npz:
@@ -75,7 +75,9 @@ def read_model_note(path: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         return {}
     fields: dict[str, type] = {"iteration": int}
-    if len(found) > 1:
+    if "score_thresh" in found:
+        fields["score_thresh"] = float
+    if len(found) > len(fields):
         fields |= {"key": str, "score": float, "validation": str}
     return found if all(isinstance(found.get(k), kind) for k, kind in fields.items()) else {}
 
@@ -121,6 +123,12 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
     try:
         settings = json.loads(path.read_bytes())  # finds the encoding, should an editor change it
     except OSError as error:
+        if any(path.parent.glob("*.ckpt")):
+            raise InputError(
+                f"{path.parent} has checkpoints, but no {SETTINGS} that names the network and its "
+                'classes. Write one, as in {"model": "ssd-tiny", "size": 160, "label_names": '
+                '["cat"]}, and load a checkpoint file; or use chainer_mgpu.load_weights.'
+            ) from None
         raise InputError(
             f"{path} cannot be read ({error.strerror}). Name the --out folder of a training run."
         ) from None
@@ -133,9 +141,17 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
     for key in needs:
         if key not in settings or not _IS_VALID.get(key, lambda _: True)(settings[key]):
             raise InputError(
-                f'{path} has no usable "{key}". Name the --out folder of this example\'s train.py.'
+                f'{path} has no usable "{key}". Name the --out folder of a run on pictures.'
             )
     return settings
+
+
+def task_of(result: str | os.PathLike[str]) -> str:
+    """``"detect"`` or ``"classify"``."""
+    settings = read_settings(result, needs=["model"])
+    if settings.get("task") in ("detect", "classify"):
+        return settings["task"]
+    return "detect" if settings["model"].startswith("ssd") else "classify"  # it was not stored
 
 
 def settings_if_any(folder: Path) -> dict[str, Any]:

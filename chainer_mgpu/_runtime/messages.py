@@ -1,23 +1,42 @@
 """What the user reads: notes, warnings and errors, and values made fit for them."""
 
 import contextlib
+import contextvars
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuWarning
 
 _INTERRUPTED_EXIT_CODE = 130
+_respell: contextvars.ContextVar[Callable[[str], str]] = contextvars.ContextVar(
+    "respell", default=str
+)
+
+
+@contextlib.contextmanager
+def respelling(respell: Callable[[str], str]) -> Iterator[None]:
+    """Messages name flags. Inside a Python call, they pass through ``respell`` first."""
+    token = _respell.set(respell)
+    try:
+        yield
+    finally:
+        _respell.reset(token)
+
+
+def tell(text: str) -> None:
+    """Print a part of a command's output."""
+    print(_respell.get()(text), flush=True)
 
 
 def note(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed pipe or terminal must not keep a run from saving
-        print(text, file=sys.stderr, flush=True)
+        print(_respell.get()(text), file=sys.stderr, flush=True)
 
 
 def warn(text: str, stacklevel: int = 1) -> None:
     """``stacklevel`` counts as in ``warnings.warn``."""
-    warnings.warn(text, MgpuWarning, stacklevel=stacklevel + 1)
+    warnings.warn(_respell.get()(text), MgpuWarning, stacklevel=stacklevel + 1)
 
 
 def exit_code_of(error: BaseException) -> int:

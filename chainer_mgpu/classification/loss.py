@@ -31,7 +31,7 @@ class WeightedClassifier(chainer.Chain):
     """
 
     def __init__(
-        self, predictor: chainer.Link, class_weight: Sequence[float] | None = None
+        self, predictor: chainer.Link, class_weight: Sequence[float] | np.ndarray | None = None
     ) -> None:
         super().__init__()
         with self.init_scope():

@@ -1,4 +1,4 @@
-"""The networks of the classifier example, and where their weights come from."""
+"""The table of classifiers, and where their weights come from."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import chainer.links as L
 from chainer_mgpu import pretrained
 from chainer_mgpu._cpu.convolution import Convolution2D
 from chainer_mgpu._results import trained
+from chainer_mgpu.classification.own_network import OwnClassifier, own_classifier
 from chainer_mgpu.errors import InputError
 
 
@@ -50,30 +51,31 @@ def build_model(
     """``resnet18``, ``resnet50`` or ``cnn``, with random weights. The class layer is ``fc``.
 
     With ``network``, it is your own ``network(n_class, size)`` instead: a link from
-    ``(B, 3, size, size)`` floats, RGB from 0 to 255, to ``(B, n_class)`` logits.
+    ``(B, 3, size, size)`` floats, RGB from 0 to 255, to ``(B, n_class)`` logits or
+    probabilities.
     """
     if network is not None:
-        return _own_classifier(network, n_class, size)
+        return own_classifier(network, n_class, size)
     if name not in MODELS:
         raise InputError(f"There is no classifier {name!r}. Use one of {', '.join(MODELS)}.")
     return MODELS[name](n_class)
 
 
 def load_pretrained(net: chainer.Chain, source: str, label_names: Sequence[str]) -> list[str]:
-    """Loads the weights to fine-tune, and returns the layers left as they were: ``fc`` or none.
+    """Loads the weights to fine-tune, and returns the layers left as they were: the class layers.
 
     Args:
         net: From :func:`build_model`.
         source: ``"imagenet"``, a ``.safetensors`` file, or the folder, ``.npz`` or checkpoint of
-            an earlier run. That run's ``fc`` is kept only if it had the same classes.
+            an earlier run. That run's class layers are kept only if it had the same classes.
         label_names: The classes that ``net`` is to learn.
     """
     if source != "imagenet" and Path(source).suffix.lower() != ".safetensors":
         path = trained.find_pretrained(source, "imagenet")
-        class_layers = [name[1:] for name, _ in net.namedlinks() if name in ("/fc", "/net/fc")]
+        class_layers = net.class_layers if isinstance(net, OwnClassifier) else ["fc"]
         reset = trained.has_other_classes(path, label_names)
         return trained.fine_tune(net, path, class_layers, reset)
-    if isinstance(net, _FromPixels):
+    if isinstance(net, OwnClassifier):
         raise InputError(
             f"--pretrained {source}: those weights are for the ResNets, not for your --network. "
             "Use --pretrained none, or the --out folder of an earlier run."
@@ -97,30 +99,3 @@ def load_model(
     A run with ``--network`` needs that function as ``network``.
     """
     return trained.load_trained(build_model, result, best, network)
-
-
-class _FromPixels(chainer.Chain):
-    """Gives a user's network floats, although pictures travel to the device as uint8."""
-
-    def __init__(self, net: chainer.Link) -> None:
-        super().__init__()
-        self.dtype = chainer.get_dtype()
-        with self.init_scope():
-            self.net = net
-
-    def forward(self, x: Any) -> chainer.Variable:
-        return self.net(F.cast(x, self.dtype))
-
-
-def _own_classifier(network: trained.Network, n_class: int, size: int) -> chainer.Chain:
-    net = network(n_class, size)
-    if not isinstance(net, chainer.Link):
-        raise InputError(f"--network gave a {type(net).__name__}. It must return a Chainer link.")
-    net = _FromPixels(net)
-    shape = getattr(trained.run_on_blank(net, size), "shape", None)
-    if shape != (1, n_class):
-        raise InputError(
-            f"--network gave an output of shape {shape} for one picture. It must give the logits, "
-            f"of shape (1, {n_class})."
-        )
-    return net

@@ -5,20 +5,20 @@ from __future__ import annotations
 import argparse
 
 from chainer_mgpu import experiment
-from chainer_mgpu.inference import Classifier, Detector
-from chainer_mgpu.inference.trained_model import task_of
+from chainer_mgpu._results.outputs import task_of
+from chainer_mgpu.tasks.choosing import MODEL_CLASSES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("result", type=experiment.path, help="the --out folder of train.py, or a model in it")
+    add("result", type=experiment.path, help="the --out folder of a training run, or a model in it")
     add("--best", action="store_true", help="use best_model.npz instead of model.npz")
     add("--out", "-o", type=experiment.path, metavar="FILE", help="(default: <result>/model.onnx)")
     experiment.add_network_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    kind = Detector if task_of(args.result) == "detector" else Classifier
+    kind = MODEL_CLASSES[task_of(args.result)]
     network = experiment.load_function(args.network)
     loaded = kind.load(args.result, best=args.best, device="cpu", network=network)
     out = args.out or loaded.path.with_suffix(".onnx")

@@ -11,6 +11,7 @@ import chainer
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.ranks import Communicator
 from chainer_mgpu.detection.detecting import detect
+from chainer_mgpu.detection.scoring.matching import best_threshold
 from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel import Evaluator
@@ -19,7 +20,9 @@ _HIGHEST_THRESHOLD = 0.1  # presets for evaluation have 0.01 to 0.05, and those 
 
 
 class DetectionEvaluator(Evaluator):
-    """ChainerCV's ``DetectionVOCEvaluator`` on every device. It reports ``map`` and ``ap/<name>``.
+    """ChainerCV's ``DetectionVOCEvaluator`` on every device.
+
+    It reports ``map``, ``ap/<name>``, and the ``score_thresh`` that gives the highest mean F1.
 
     Args:
         iterator: Gives ``(img, bbox, label)`` or ``(img, bbox, label, difficult)``, once.
@@ -59,10 +62,13 @@ class DetectionEvaluator(Evaluator):
 
     def evaluate(self) -> dict[str, float]:
         names = () if self.label_names is None else self.label_names
-        scores = VOCScores(self.collect(), len(names))
+        results = self.collect()
+        scores = VOCScores(results, len(names))
         ap = scores.ap(self.use_07_metric)
         report = {"map": scores.map(self.use_07_metric)}
         report.update({f"ap/{name}": float(ap[label]) for label, name in enumerate(names)})
+        if (threshold := best_threshold(results)) is not None:
+            report["score_thresh"] = threshold
         observation: dict[str, float] = {}
         with chainer.reporter.report_scope(observation):
             chainer.report(report, self.get_target("main"))

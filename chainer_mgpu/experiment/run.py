@@ -19,7 +19,7 @@ from chainer_mgpu._cuda.tuning import choose_kernels
 from chainer_mgpu._results import outputs
 from chainer_mgpu._runtime import flag_types
 from chainer_mgpu._runtime.files import make_folder
-from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu._runtime.messages import tell, warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.checkpoint import Checkpointer
@@ -122,7 +122,7 @@ class Run:
     def generate_data(self, write: Callable[[Path], object], what: str) -> Path:
         """Has ``write`` fill a folder inside ``--out``, once, and says that ``what`` is used."""
         folder = outputs.generate_once(Path(self.args.out), write)
-        print(f"No --data was given, so this run uses {what}, generated in {folder}.")
+        tell(f"No --data was given, so this run uses {what}, generated in {folder}.")
         return folder
 
     def track_data(self, train: Any, val: Any) -> tuple[Any, Any]:
@@ -313,7 +313,7 @@ class Run:
         self._log.draw(trainer)
         iteration = trainer.updater.iteration
         if self._models.is_out_of_patience and iteration < self._schedule.iteration:
-            print(describe_early_stop(iteration, self._models.key))
+            tell(describe_early_stop(iteration, self._models.key))
         elif iteration > self._first_iteration:  # if not, the checkpointer has said so
-            print(describe_end(iteration, self.args))
-        print(describe_models(out, self._models.best_written))
+            tell(describe_end(iteration, self.args))
+        tell(describe_models(out, self._models.best_written))

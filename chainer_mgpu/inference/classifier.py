@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, overload
 
 import numpy as np
@@ -11,35 +10,15 @@ from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.models import load_model
 from chainer_mgpu.classification.transform import resize
 from chainer_mgpu.inference.pictures import PictureLike
+from chainer_mgpu.inference.results import FoundClass
 from chainer_mgpu.inference.trained_model import TrainedModel
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FoundClass:
-    """The class of one picture.
-
-    Attributes:
-        label: The likeliest class, as a position in ``label_names``.
-        name: Its name.
-        probabilities: ``(n_class,)``, in the order of ``label_names``.
-    """
-
-    label: int
-    name: str
-    probabilities: np.ndarray
-
-
-class Classifier(TrainedModel):
-    """A trained classifier, as ``examples/classifier/predict.py`` uses it. :meth:`load` makes one.
-
-    Attributes:
-        label_names: The classes.
-        model: The network, which gives logits.
-        path: The file that the weights came from.
-        settings: The run's ``settings.json``.
-    """
+class TrainedClassifier(TrainedModel):
+    """All of ``Classifier`` that needs no training code."""
 
     task = "classifier"
+    batchsize = 32
     _load_model = staticmethod(load_model)
 
     @overload

@@ -1,4 +1,4 @@
-"""What the two ``predict.py`` scripts do: a model over pictures and videos, into a folder."""
+"""A model over pictures and videos, into a folder."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from chainer_mgpu.data.picture_files import Picture, find_pictures_and_videos, i
 from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects, predict_and_draw
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.batches import predict_files
-from chainer_mgpu.inference.classifier import Classifier
-from chainer_mgpu.inference.detector import Detector
+from chainer_mgpu.inference.classifier import TrainedClassifier
+from chainer_mgpu.inference.detector import TrainedDetector
 from chainer_mgpu.inference.drawings import PREDICTIONS, prepare_drawings
 from chainer_mgpu.inference.labels import LabelWriter
 from chainer_mgpu.inference.videos import Frame, Video, writing_video
@@ -44,7 +44,7 @@ def add_video_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def detect_files(
-    detector: Detector,
+    detector: TrainedDetector,
     paths: Paths,
     out: str | os.PathLike[str],
     *,
@@ -132,7 +132,7 @@ def detect_files(
 
 
 def classify_files(
-    classifier: Classifier,
+    classifier: TrainedClassifier,
     paths: Paths,
     out: str | os.PathLike[str],
     *,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,18 +20,13 @@ from chainer_mgpu.inference.pictures import to_pixels
 
 Self = TypeVar("Self", bound="TrainedModel")
 
-EXAMPLES = {"detector": "ssd", "classifier": "classifier"}  # the folder of each task's scripts
+_KINDS = {"detect": "detector", "classify": "classifier"}
 _PIXELS_AT_ONCE = 2**20  # at the network's input, which bounds the memory that a long list takes
-
-
-def task_of(result: str | os.PathLike[str]) -> str:
-    """``"detector"`` or ``"classifier"``."""
-    name = outputs.read_settings(result, needs=["model"])["model"]
-    return "detector" if name.startswith("ssd") else "classifier"
 
 
 class TrainedModel:
     task: ClassVar[str]
+    batchsize: ClassVar[int]  # for scoring and for files
     _load_model: ClassVar[Callable[..., tuple[Any, dict[str, Any]]]]
 
     def __init__(self, model: Any, settings: dict[str, Any], path: Path) -> None:
@@ -51,7 +48,7 @@ class TrainedModel:
         """Load what a training run left.
 
         Args:
-            result: The ``--out`` folder of ``train.py``, or a model or checkpoint in it.
+            result: The ``--out`` folder of a training run, or a model or checkpoint in it.
             best: Take the folder's best model, not its last.
             device: ``"cpu"``, a GPU's number, or ``"auto"`` for the first GPU if there is one.
             network: For a run with ``--network``, that function.
@@ -61,11 +58,8 @@ class TrainedModel:
                 f"result is a {type(result).__name__}. Pass the --out folder of a training run."
             )
         result = Path(result).expanduser()
-        if (task := task_of(result)) != cls.task:
-            raise InputError(
-                f"{result} holds a {task}, not a {cls.task}. Use the scripts in "
-                f"examples/{EXAMPLES[task]}, or {task.title()}.load."
-            )
+        if (task := _KINDS[outputs.task_of(result)]) != cls.task:
+            raise InputError(f"{result} holds a {task}, not a {cls.task}. Use {task.title()}.load.")
         chosen, *others = parse_devices(device, flag="device")
         if others and str(device).strip().lower() != "auto":
             raise InputError(
@@ -100,5 +94,10 @@ class TrainedModel:
         for first in range(0, len(picture), at_once):
             batch = picture[first : first + at_once]
             with memory.predicting(self.model.device):
-                results += predict([to_pixels(item, self.pixel_range) for item in batch])
+                found = predict([to_pixels(item, self.pixel_range) for item in batch])
+            for item, result in zip(batch, found, strict=True):
+                if isinstance(item, (str, os.PathLike)):
+                    item = os.path.abspath(item)
+                read = functools.partial(to_pixels, item, self.pixel_range)
+                results.append(dataclasses.replace(result, _read_pixels=read))
         return results

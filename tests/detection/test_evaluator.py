@@ -34,6 +34,7 @@ def test_map_equals_chainercv(devices, with_difficult):
     expected = evaluate(DetectionVOCEvaluator, toy_ssd(), examples, with_difficult)
     actual = evaluate(DetectionEvaluator, toy_ssd(), examples, with_difficult, devices=devices)
     assert expected["main/map"] > 0.001
+    assert 0 < actual.pop("main/score_thresh") < 1
     assert actual == pytest.approx(expected, rel=1e-9, nan_ok=True)
 
 

@@ -86,15 +86,5 @@ def test_a_users_network_and_augmentation_go_through_every_step(
         kind.load(out)
     loaded = kind.load(out, device="cpu", network=runpy.run_path(str(custom))["build"])
     with np.load(out / "model.npz") as saved:
-        for name, param in loaded.model.namedparams():
+        for name, param in getattr(loaded.model, "net", loaded.model).namedparams():
             np.testing.assert_array_equal(param.array, saved[name[1:]])
-
-
-def test_evaluate_bat_picks_the_script_of_the_folders_task(classifier, monkeypatch):
-    main = runpy.run_path(str(ROOT / "windows/evaluate.py"))["main"]
-    monkeypatch.setattr("sys.argv", ["evaluate.py"])
-    with pytest.raises(InputError, match="Drop a result folder"):
-        main()
-    monkeypatch.setattr("sys.argv", ["evaluate.py", str(classifier), "-d", "cpu", "--workers", "0"])
-    main()
-    assert "accuracy" in read_json(classifier / "eval-val/metrics.json")

@@ -49,7 +49,6 @@ def test_each_task_has_a_batch_file_with_crlf_and_only_ascii():
         text = path.read_bytes()
         assert text.isascii()
         assert text.count(b"\n") == text.count(b"\r\n") > 0
-    assert all(Path(task[0]).exists() for task in TASKS.values() if task[0].endswith(".py"))
 
 
 @under_cmd
@@ -58,8 +57,8 @@ def test_a_folder_arguments_and_the_exit_code_pass_through(clone):
     assert result.returncode == 7
     assert json.loads(result.stdout.splitlines()[1]) == [
         str(clone.parent),
-        str(clone / "examples/ssd/train.py"),
-        *("--data", "写真 & (2) a^b!", "--lr=0.1", "--devices", "0,1", "--out", "D:\\a b"),
+        *("-m", "chainer_mgpu", "train", "--task", "detect"),
+        *("写真 & (2) a^b!", "--lr=0.1", "--devices", "0,1", "--out", "D:\\a b"),
     ]
     (log,) = (clone / "logs").iterdir()
     assert log.read_text(encoding="utf-8") == result.stdout

@@ -1,5 +1,3 @@
-import json
-import os
 import sys
 
 import pytest
@@ -84,31 +82,6 @@ def test_a_dropped_name_that_cmd_cut_is_recovered(tmp_path, monkeypatch, own_win
     monkeypatch.setattr(launch, "run_task", lambda _, arguments: events.append(arguments) or 1)
     assert launch.main("train_ssd", ["cats"]) == exit_code
     assert events == ([["cats&dogs", "a b"], "wait"] if own_window else [["cats"]])
-
-
-def test_a_dropped_result_folder_is_resumed(tmp_path):
-    (tmp_path / "settings.json").touch()
-    assert launch.flag_for_folder(str(tmp_path)) == "--data"
-    (tmp_path / "checkpoint_iter_4.ckpt").touch()
-    assert launch.flag_for_folder(str(tmp_path)) == "--resume"
-
-
-def test_dropped_pictures_get_the_newest_model_of_their_kind(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "ROOT", tmp_path)
-    (tmp_path / "a.jpg").touch()
-    with pytest.raises(launch.UsageError, match=r"Run train_ssd\.bat first"):
-        launch.add_latest_model("predict_ssd", ["a.jpg"])
-    for age, model in enumerate(["resnet18", "ssd-tiny", "ssd300"]):
-        folder = tmp_path / "result" / model
-        folder.mkdir(parents=True)
-        (folder / "settings.json").write_text(json.dumps({"model": model, "label_names": ["a"]}))
-        (folder / "model.npz").touch()
-        os.utime(folder / "model.npz", (2e9 - age, 2e9 - age))
-    assert launch.add_latest_model("predict_ssd", ["a.jpg"])[0].endswith("ssd-tiny")
-    assert launch.add_latest_model("predict_classifier", ["a.jpg"])[0].endswith("resnet18")
-    named = ["result/ssd300", "a.jpg"]
-    assert launch.add_latest_model("predict_ssd", named) == named
 
 
 @pytest.mark.windows

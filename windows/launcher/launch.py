@@ -5,8 +5,6 @@ Like run.py, which it starts, it needs only the standard library of Python 3.7 o
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import re
 import subprocess
@@ -20,24 +18,30 @@ sys.path.insert(0, str(ROOT))
 import run  # noqa: E402
 from windows.launcher import desktop, restarts  # noqa: E402
 
+_PREDICT = ["-m", "chainer_mgpu", "predict", "--also-in", str(ROOT)]
 TASKS = {
     "setup": ["--setup"],
     "doctor": ["-m", "chainer_mgpu", "doctor"],
     "run_tests": ["-m", "pytest"],
     "run_script": ["-m", "chainer_mgpu", "run"],
-    "train_ssd": [str(ROOT / "examples/ssd/train.py")],
-    "train_classifier": [str(ROOT / "examples/classifier/train.py")],
-    "predict_ssd": [str(ROOT / "examples/ssd/predict.py")],
-    "predict_classifier": [str(ROOT / "examples/classifier/predict.py")],
+    "train_ssd": ["-m", "chainer_mgpu", "train", "--task", "detect"],
+    "train_classifier": ["-m", "chainer_mgpu", "train", "--task", "classify"],
+    "predict_ssd": [*_PREDICT, "--or-newest", "detect"],
+    "predict_classifier": [*_PREDICT, "--or-newest", "classify"],
+    "evaluate": ["-m", "chainer_mgpu", "eval"],
     "check_data": ["-m", "chainer_mgpu", "check-data"],
-    "evaluate": [str(ROOT / "windows/evaluate.py")],
     "export": ["-m", "chainer_mgpu", "export"],
+}
+DROPPED = {
+    "run_script": "a Chainer script",
+    "predict_ssd": "pictures or folders",
+    "predict_classifier": "pictures or folders",
+    "evaluate": "a result folder",
 }
 # Tells launch.bat to end cmd, which would run the part of a dropped name after "&" as a command.
 CLOSE_WINDOW_EXIT_CODE = 251
 TRAINING_HELP = """
 added by the batch file:
-  DIR                   if first: --data DIR, or --resume DIR for a result folder
   --restarts N          after a crash, go on from the last checkpoint, at most N times
 """
 
@@ -94,10 +98,10 @@ def run_task(task: str, arguments: list[str]) -> int:
     if task == "setup" and arguments[:1] in (["--download"], ["--help"], ["-h"]):
         return subprocess.call([*run_py, *arguments])
     command = [*run_py, *TASKS[task]]
+    if task in DROPPED and not arguments:
+        raise UsageError(f"Drop {DROPPED[task]} on {task}.bat, or see {task}.bat --help.")
     if task == "run_script":
         return run_script(command, arguments, interrupts)
-    if task.startswith("predict"):
-        arguments = add_latest_model(task, arguments)
     if not task.startswith("train"):
         return subprocess.call([*command, *arguments])
     if {"-h", "--help"} & set(arguments):
@@ -106,8 +110,6 @@ def run_task(task: str, arguments: list[str]) -> int:
         return code
 
     n_restarts, arguments = take_restarts(arguments)
-    if arguments and not arguments[0].startswith("-"):
-        arguments = [flag_for_folder(arguments[0]), *arguments]
     with desktop.keep_awake():
         return restarts.supervise(
             [*command, *arguments], ROOT / "logs", task, n_restarts, interrupts
@@ -116,17 +118,10 @@ def run_task(task: str, arguments: list[str]) -> int:
 
 def run_script(command: list[str], arguments: list[str], interrupts: Sized) -> int:
     """Nothing is taken out of the arguments, as --help or --restarts may be the script's own."""
-    if not arguments:
-        raise UsageError("Drop a Chainer script on run_script.bat, or see run_script.bat --help.")
     with desktop.keep_awake():
         return restarts.supervise(
             [*command, *arguments], ROOT / "logs", "run_script", 0, interrupts
         )
-
-
-def flag_for_folder(folder: str) -> str:
-    is_result = os.path.isfile(os.path.join(folder, "settings.json"))
-    return "--resume" if is_result and any(Path(folder).glob("*.ckpt")) else "--data"
 
 
 def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
@@ -143,26 +138,6 @@ def take_restarts(arguments: Sequence[str]) -> tuple[int, list[str]]:
             raise UsageError(f"--restarts {value!r}: give a whole number, as in --restarts 5.")
         count = int(value)
     return count, rest
-
-
-def add_latest_model(task: str, arguments: list[str]) -> list[str]:
-    """Dropped pictures name no model, so put the newest result of the right kind before them."""
-    if not arguments:
-        raise UsageError(f"Drop pictures or folders on {task}.bat, or see {task}.bat --help.")
-    first = Path(arguments[0])
-    if not first.exists() or first.suffix == ".npz" or (first / "settings.json").exists():
-        return arguments
-    models = [model for folder in (Path(), ROOT) for model in folder.glob("result/*/model.npz")]
-    for model in sorted(models, key=os.path.getmtime, reverse=True):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            settings = json.loads(model.with_name("settings.json").read_bytes())
-            if "label_names" in settings and settings["model"].startswith("ssd") == ("ssd" in task):
-                run.say(f"Using the newest model, in {model.parent}.")
-                return [str(model.parent), *arguments]
-    raise UsageError(
-        f"No trained model is under result. Run {task.replace('predict', 'train')}.bat first, "
-        f"or name the result folder: {task}.bat RESULT PICTURES..."
-    )
 
 
 if __name__ == "__main__":

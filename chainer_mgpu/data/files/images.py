@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from chainer_mgpu._drawing import DRAWING_COMMENT
 from chainer_mgpu._runtime.messages import printable, warn
 from chainer_mgpu.data.files import limits
 from chainer_mgpu.data.files.depth import PixelRange, check_range, to_eight_bits
 from chainer_mgpu.data.files.walking import walk
 from chainer_mgpu.errors import InputError
 
-DRAWING_COMMENT = b"Drawn by chainer-mgpu"  # in each JPEG that we draw on, which is then no data
 VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg", ".mts")
 _END_OF_JPEG = b"\xff\xd9"
 # Opening EPS would run PostScript. The others have no decoder, or hold no photographs.

@@ -68,3 +68,11 @@ def score_thresholds(results: Sequence[ImageResult], n_true: np.ndarray) -> Thre
         answers.append((found.label, found.score, matches.is_right[counts]))
     label, score, is_right = map(np.concatenate, zip(*answers, strict=True))
     return ThresholdScores(label, score, is_right, n_true)
+
+
+def best_threshold(results: Sequence[ImageResult]) -> float | None:
+    """The score threshold with the highest mean F1, or None if no true object is found at any."""
+    labels = [label for result in results for label in result.label[~result.is_difficult]]
+    if not labels:
+        return None
+    return score_thresholds(results, np.bincount(labels)).threshold

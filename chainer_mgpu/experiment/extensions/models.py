@@ -51,6 +51,7 @@ class Models(training.Extension):
         self._saved_validation: str | None = None
         self._patience = patience
         self._waited = 0
+        self._score_thresh: float | None = None  # a detector's, from its latest validation
         self._writes = writes
 
     @property
@@ -87,6 +88,8 @@ class Models(training.Extension):
     def __call__(self, trainer: training.Trainer) -> None:
         self._refuse_divergence(trainer)
         score = _as_float(trainer.observation.get(self.key, math.nan))
+        threshold = trainer.observation.get(f"{self.key.rpartition('/')[0]}/score_thresh")
+        self._score_thresh = None if threshold is None else _as_float(threshold)
         note = self._note(trainer, score)
         if _beats(score, self.best):
             self.best, self._waited = note, 0
@@ -139,7 +142,9 @@ class Models(training.Extension):
             self._is_model_current = True
 
     def _note(self, trainer: training.Trainer, score: float = math.nan) -> dict[str, Any]:
-        note = {"iteration": int(trainer.updater.iteration)}
+        note: dict[str, Any] = {"iteration": int(trainer.updater.iteration)}
+        if self._score_thresh is not None:
+            note["score_thresh"] = self._score_thresh
         if not math.isfinite(score):
             return note
         return {**note, "key": self.key, "score": score, "validation": self._validation}
@@ -147,6 +152,7 @@ class Models(training.Extension):
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self.best = optional_json(serializer, "best", self.best)
         self._waited = optional_json(serializer, "waited", self._waited)
+        self._score_thresh = optional_json(serializer, "score_thresh", self._score_thresh)
         if isinstance(serializer, chainer.Deserializer):
             self._saved_validation = optional_json(serializer, "validation", None)
         else:

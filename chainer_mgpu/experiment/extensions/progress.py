@@ -12,6 +12,8 @@ from typing import Any
 from chainer import AbstractSerializer, training
 from tqdm import tqdm
 
+from chainer_mgpu._runtime.messages import tell
+
 _STEPS_TO_AVERAGE = 100
 
 
@@ -40,7 +42,7 @@ class Progress(training.Extension):
         self._bar: Any = None
 
     def initialize(self, trainer: training.Trainer) -> None:
-        print(self._introduction(), flush=True)
+        tell(self._introduction())
         self._first_iteration = trainer.updater.iteration + 1
         if self._is_finished(trainer):
             return

@@ -30,12 +30,19 @@ def fine_tuning_command(
     names = sources.given | (sources.resumed - set(_NOT_CARRIED_OVER))
     if names & set(DEVICE_FLAGS):
         names.add("devices")
-    words = [sys.executable, sys.argv[0]]
+    values = {}
     for name, action in sources.actions.items():
-        is_carried_over = name in names and name not in ("out", "resume", "pretrained")
+        is_carried_over = name in names and name not in ("folder", "out", "resume", "pretrained")
         if is_carried_over and settings.get(name) != action.default:
-            words += sources.words(name, settings.get(name))
-    return _join([*words, "--pretrained", str(weights), "--out", str(_free_name(out))])
+            values[name] = settings.get(name)
+    values |= {"pretrained": str(weights), "out": str(_free_name(out))}
+    if sources.call is not None:
+        keywords = ", ".join(f"{name}={value!r}" for name, value in values.items())
+        return f"{sources.call}({keywords})"
+    words = list(sources.program)
+    for name, value in values.items():
+        words += sources.words(name, value)
+    return _join(words)
 
 
 def _free_name(out: Path) -> Path:

@@ -25,6 +25,8 @@ class ArgumentParser(OneLineParser):
         options.setdefault("allow_abbrev", False)
         super().__init__(description=description, **options)
         self._remembers = False
+        self._program = [sys.executable, sys.argv[0]]
+        self._call: str | None = None  # such as "Detector.train", if keywords stand for the flags
         self._inherited: list[str] = []
         self._never_remembered: list[str] = []
 
@@ -39,7 +41,13 @@ class ArgumentParser(OneLineParser):
         actions: dict[str, argparse.Action] = {}
         for action in self._actions:
             actions.setdefault(action.dest, action)
-        flags._sources = Sources(actions, self._find_given(args), inherited=self._inherited)
+        flags._sources = Sources(
+            actions,
+            self._find_given(args),
+            inherited=self._inherited,
+            program=self._program,
+            call=self._call,
+        )
         remember(self, flags, self._never_remembered)
         return flags
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,16 @@ class Sources:
         given: Those on the command line.
         resumed: Those that came from the ``--resume`` run.
         inherited: Those that belong to a model, which ``--pretrained FOLDER`` takes.
+        program: The words of the command that come before its flags.
+        call: The name of the Python call, if the flags were its keywords.
     """
 
     actions: dict[str, argparse.Action] = dataclasses.field(default_factory=dict)
     given: set[str] = dataclasses.field(default_factory=set)
     resumed: set[str] = dataclasses.field(default_factory=set)
     inherited: Collection[str] = ()
+    program: Sequence[str] = ()
+    call: str | None = None
 
     def flag(self, name: str) -> str:
         action = self.actions.get(name)

@@ -185,8 +185,17 @@ def add_image_flags(parser: argparse.ArgumentParser, inherited: Sequence[str] = 
 def add_inference_flags(parser: argparse.ArgumentParser, batchsize: int = 32) -> None:
     """Adds the trained model (``result``, ``--best``), the batch, the loaders and the devices."""
     add = parser.add_argument
-    add("result", type=path, help="the --out folder of train.py, or a model or checkpoint in it")
+    add(
+        "result",
+        type=path,
+        help="the --out folder of a training run, or a model or checkpoint in it",
+    )
     add("--best", action="store_true", help="use best_model.npz instead of model.npz")
+    add_loading_flags(parser, batchsize)
+
+
+def add_loading_flags(parser: argparse.ArgumentParser, batchsize: int | None) -> None:
+    add = parser.add_argument
     add("--batchsize", "-b", type=whole_number(), default=batchsize, metavar="N")
     add(
         "--workers",

@@ -13,6 +13,17 @@ from chainer_mgpu.errors import InputError
 from chainer_mgpu.experiment.flags.command import ArgumentParser
 
 
+class GivenFunction(str):
+    """A function that a Python call passed for one of these flags. Settings hold its name."""
+
+    function: Callable[..., Any]
+
+    def __new__(cls, function: Callable[..., Any]) -> GivenFunction:
+        name = super().__new__(cls, getattr(function, "__name__", type(function).__name__))
+        name.function = function
+        return name
+
+
 def add_network_flag(parser: argparse.ArgumentParser) -> None:
     """Adds ``--network``, which :func:`load_function` reads."""
     parser.add_argument(
@@ -42,6 +53,8 @@ def load_function(name: str | None) -> Callable[..., Any] | None:
     """Runs the file of ``"FILE.py:FUNCTION"`` and returns that function. None gives None."""
     if name is None:
         return None
+    if isinstance(name, GivenFunction):
+        return name.function
     file, _, function = name.rpartition(":")
     if not file.lower().endswith(".py") or not function.isidentifier():
         raise InputError(f"{name} names no function. Write FILE.py:FUNCTION, as in mine.py:build.")
