@@ -5,7 +5,7 @@ Those that concern cuDNN are in ``cudnn.py``.
 
 from __future__ import annotations
 
-from repairs import cudnn, launch, resuming, step
+from repairs import cpu, cudnn, launch, resuming, step
 from repairs.kinds import Module, Repair
 
 
@@ -215,6 +215,8 @@ REPAIRS = (
     *launch.REPAIRS,
     # Resuming
     *resuming.REPAIRS,
+    # The CPU
+    *cpu.REPAIRS,
     # CUDA
     *cudnn.REPAIRS,
     Repair(

@@ -1,78 +1,161 @@
-"""Chainer's convolution with quicker code for the CPU. On a GPU it is Chainer's own.
+"""Convolution, its weights' gradient, and deconvolution, which is its input's gradient.
 
-Stock unfolds the whole batch and then transposes that array, which takes longer than the matrix
-product. Here a few pictures at a time are unfolded straight into the order that the product needs.
+A block of windows at a time is copied into a matrix, so the copy stays in the processor's cache,
+and its size does not grow with the batch or the pictures. Maps here are ``(N, H, W, C)``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
-import chainer
-import chainer.functions as F
-import chainer.links as L
 import numpy as np
-from chainer.functions.connection import convolution_2d as stock
-from numpy.lib.stride_tricks import sliding_window_view
+from chainer.utils.conv import get_conv_outsize
 
-_VALUES_AT_ONCE = 2**21  # unfolded; more would leave the processor's cache
+from chainer_mgpu._cpu import memory, winograd
+from chainer_mgpu._cpu.memory import to_nchw, to_nhwc
+from chainer_mgpu._cpu.windows import Axis, Windows
 
-
-class Convolution2D(L.Convolution2D):
-    """``L.Convolution2D``, with the same parameters and the same results up to rounding."""
-
-    def forward(self, x: Any) -> chainer.Variable:
-        is_plain = self.groups == 1 and self.dilate == (1, 1)
-        if self.xp is not np or self.W.array is None or not is_plain:
-            return super().forward(x)
-        inputs = (x, self.W) if self.b is None else (x, self.W, self.b)
-        return Convolution2DFunction(self.stride, self.pad).apply(inputs)[0]
+_FEW_CHANNELS = 16  # NumPy's loops are slow over so few values
 
 
-class Convolution2DFunction(stock.Convolution2DFunction):
-    def _forward_cpu_core(self, x: np.ndarray, W: np.ndarray, b: Any) -> tuple[np.ndarray]:
-        out_size = self._get_out_size(x.shape, W.shape)
-        y = np.empty((len(x), len(W), *out_size), x.dtype)
-        for pictures, columns in _unfold(self, x, W.shape[2:]):
-            product = W.reshape(len(W), -1) @ columns
-            y[pictures] = product.reshape(len(W), -1, *out_size).swapaxes(0, 1)
-        if b is not None:
-            y += b[:, None, None]
-        return (y,)
-
-    def backward(self, indexes: tuple[int, ...], grad_outputs: Any) -> list[chainer.Variable]:
-        x, W = self.get_retained_inputs()
-        (gy,) = grad_outputs
-        gradients = []
-        if 0 in indexes:
-            stride, pad = (self.sy, self.sx), (self.ph, self.pw)
-            gradients.append(F.deconvolution_2d(gy, W, None, stride, pad, x.shape[2:]))
-        if 1 in indexes:
-            gradients += _WeightGradient(self, W.shape, W.dtype, W.layout).apply((x, gy))
-        if 2 in indexes:
-            gradients.append(F.sum(gy, axis=(0, 2, 3)))
-        return gradients
+def convolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> Any:
+    rows = get_conv_outsize(x.shape[2], W.shape[2], node.sy, node.ph, node.cover_all, node.dy)
+    columns = get_conv_outsize(x.shape[3], W.shape[3], node.sx, node.pw, node.cover_all, node.dx)
+    windows = _windows(node, (rows, columns), W.shape)
+    if not windows.are_valid:
+        return None
+    x = to_nhwc(x)
+    y = None
+    with np.errstate(all="ignore"):
+        if node.groups == 1 and winograd.pays(windows, len(x), W.shape):
+            y = winograd.convolve(x, W, windows)
+        if y is None:
+            y = _convolve(x, W, windows, node.groups)
+    return _finish(y, b, x.dtype)
 
 
-class _WeightGradient(stock.Convolution2DGradW):
-    def _forward_cpu_core(self, x: np.ndarray, gy: np.ndarray) -> tuple[np.ndarray]:
-        n_out = self.W_shape[0]
-        total = np.zeros(self.W_shape, np.promote_types(self.W_dtype, np.float32))
-        for pictures, columns in _unfold(self, x, self.W_shape[2:]):
-            rows = gy[pictures].swapaxes(0, 1).reshape(n_out, -1)
-            total += (rows @ columns.T).reshape(self.W_shape)
-        return (total.astype(self.W_dtype, copy=False),)
+def deconvolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> Any:
+    windows = _windows(node, x.shape[2:], W.shape)
+    if not windows.are_valid:
+        return None
+    x, size = to_nhwc(x), (node.outh, node.outw)
+    y = None
+    with np.errstate(all="ignore"):
+        if node.groups == 1 and winograd.pays(windows, len(x), W.shape):
+            y = winograd.deconvolve(x, W, windows, size)
+        if y is None:
+            y = _deconvolve(x, W, windows, node.groups, size)
+    return _finish(y, b, x.dtype)
 
 
-def _unfold(
-    function: Any, x: np.ndarray, kernel: tuple[int, ...]
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Slices of the batch, each with its ``(channels * kernel, pictures * positions)`` matrix."""
-    padded = np.pad(x, ((0, 0), (0, 0), (function.ph,) * 2, (function.pw,) * 2))
-    windows = sliding_window_view(padded, kernel, axis=(2, 3))[:, :, :: function.sy, :: function.sx]
-    n_row = x.shape[1] * kernel[0] * kernel[1]
-    at_once = max(1, _VALUES_AT_ONCE // (n_row * windows.shape[2] * windows.shape[3]))
-    for first in range(0, len(x), at_once):
-        pictures = slice(first, first + at_once)
-        yield pictures, windows[pictures].transpose(1, 4, 5, 0, 2, 3).reshape(n_row, -1)
+def weight_gradient(node: Any, x: np.ndarray, gy: np.ndarray) -> Any:
+    windows = _windows(node, gy.shape[2:], node.W_shape)
+    x, gy = to_nhwc(x), to_nhwc(gy)
+    gW = None
+    with np.errstate(all="ignore"):
+        if node.groups == 1 and winograd.pays(windows, len(x), node.W_shape):
+            gW = winograd.weight_gradient(x, gy, windows)
+        if gW is None:
+            gW = _weight_gradient(x, gy, windows, node.groups)
+    return (memory.contiguous(gW, node.W_dtype),)
+
+
+def _convolve(x: np.ndarray, W: np.ndarray, windows: Windows, groups: int) -> np.ndarray:
+    y = memory.empty((len(x), *windows.size, len(W)), memory.working_dtype(x, W))
+    weights = _arrange(W, groups, y.dtype)
+    for pictures, rows, block in windows.blocks(len(x), groups * W[0].size):
+        values, part = block.view(x[pictures], y.dtype), y[pictures, rows]
+        if _is_depthwise(groups, x.shape[3], len(W)):
+            np.einsum("nhwijc,ijc->nhwc", values, weights, out=part)
+        else:
+            np.matmul(_unfold(values, groups), weights.swapaxes(1, 2), out=_by_group(part, groups))
+    return y
+
+
+def _deconvolve(
+    x: np.ndarray, W: np.ndarray, windows: Windows, groups: int, size: tuple[int, int]
+) -> np.ndarray:
+    dtype, channels, kernel = memory.working_dtype(x, W), W.shape[1] * groups, W.shape[2:]
+    is_depthwise = _is_depthwise(groups, channels, len(W))
+    is_planar = not is_depthwise and (groups > 1 or channels < _FEW_CHANNELS)
+    if is_planar:
+        y = to_nhwc(memory.empty((len(x), channels, *size), dtype))
+        weights = memory.contiguous(W, dtype).reshape(groups, len(W) // groups, -1)
+    else:
+        y = memory.empty((len(x), *size, channels), dtype)
+        weights = _arrange(W, groups, dtype)
+    y.fill(0)
+    for pictures, rows, block in windows.blocks(len(x), channels * math.prod(kernel)):
+        part = memory.contiguous(x[pictures, rows], dtype)
+        if is_planar:
+            values = memory.product(weights.swapaxes(1, 2), _by_group(part, groups).swapaxes(1, 2))
+            values = values.reshape(channels, *kernel, *part.shape[:3]).transpose(3, 4, 5, 1, 2, 0)
+        elif is_depthwise:
+            values = np.moveaxis(memory.empty((*kernel, *part.shape), dtype), (0, 1), (3, 4))
+            np.einsum("nhwc,ijc->nhwijc", part, weights, out=values)
+        else:
+            values = memory.product(_by_group(part, 1), weights)
+            values = values.reshape(*part.shape[:3], *kernel, channels)
+        block.add_to(y[pictures], values)
+    return y
+
+
+def _weight_gradient(x: np.ndarray, gy: np.ndarray, windows: Windows, groups: int) -> np.ndarray:
+    dtype = memory.working_dtype(x, gy)
+    kernel = windows.rows.kernel, windows.columns.kernel
+    total: Any = None
+    for pictures, rows, block in windows.blocks(len(x), kernel[0] * kernel[1] * x.shape[3]):
+        values = block.view(x[pictures], dtype)
+        part = memory.contiguous(gy[pictures, rows], dtype)
+        if _is_depthwise(groups, x.shape[3], gy.shape[3]):
+            product = np.einsum("nhwijc,nhwc->ijc", values, part).transpose(2, 0, 1)
+        else:
+            product = memory.product(
+                _by_group(part, groups).swapaxes(1, 2), _unfold(values, groups)
+            )
+        total = product if total is None else np.add(total, product, out=total)
+    return to_nchw(total.reshape(gy.shape[3], *kernel, -1))
+
+
+def _windows(node: Any, size: tuple[int, ...], W_shape: tuple[int, ...]) -> Windows:
+    return Windows(
+        Axis(size[0], W_shape[2], node.sy, node.ph, node.dy),
+        Axis(size[1], W_shape[3], node.sx, node.pw, node.dx),
+    )
+
+
+def _is_depthwise(groups: int, n_in: int, n_out: int) -> bool:
+    return groups == n_in == n_out and groups >= _FEW_CHANNELS
+
+
+def _arrange(W: np.ndarray, groups: int, dtype: Any) -> np.ndarray:
+    """``(groups, outputs, kh * kw * inputs)``, or ``(kh, kw, C)`` if they are depthwise."""
+    if _is_depthwise(groups, W.shape[1] * groups, len(W)):
+        return memory.contiguous(W[:, 0].transpose(1, 2, 0), dtype)
+    return memory.contiguous(to_nhwc(W), dtype).reshape(groups, len(W) // groups, -1)
+
+
+def _by_group(maps: np.ndarray, groups: int) -> np.ndarray:
+    """``(groups, pixels, channels)``, as a view of contiguous maps."""
+    return maps.reshape(-1, groups, maps.shape[3] // groups).swapaxes(0, 1)
+
+
+def _unfold(values: np.ndarray, groups: int) -> np.ndarray:
+    """``(groups, windows, kh * kw * inputs)``, from a view of the windows."""
+    dtype, n_windows = values.dtype, values[..., 0, 0, 0].size
+    if values[0, 0, 0, 0].flags.c_contiguous and groups == 1:
+        values = values.reshape(*values.shape[:4], 1, -1)
+    # The values that lie side by side are copied as one item, which spares NumPy an inner loop.
+    runs = values.view(f"V{values.shape[5] // groups * values.itemsize}").transpose(
+        0, 1, 2, 5, 3, 4
+    )
+    matrix = memory.contiguous(runs, runs.dtype).reshape(-1).view(dtype)
+    return matrix.reshape(n_windows, groups, -1).swapaxes(0, 1)
+
+
+def _finish(y: np.ndarray, b: np.ndarray | None, dtype: Any) -> tuple[np.ndarray]:
+    y = to_nchw(y)
+    if b is not None:
+        y += memory.spread(b, y)
+    return (memory.cast(y, dtype),)

@@ -12,7 +12,6 @@ import chainer.functions as F
 import chainer.links as L
 
 from chainer_mgpu import pretrained
-from chainer_mgpu._cpu.convolution import Convolution2D
 from chainer_mgpu._results import trained
 from chainer_mgpu.classification.own_network import OwnClassifier, own_classifier
 from chainer_mgpu.errors import InputError
@@ -29,7 +28,7 @@ class SmallCNN(chainer.Chain):
         n_in = 3
         with self.init_scope():
             for i, (n_out, stride) in enumerate(self._layers, start=1):
-                conv = Convolution2D(n_in, n_out, 3, stride, 1, nobias=True, initialW=initial)
+                conv = L.Convolution2D(n_in, n_out, 3, stride, 1, nobias=True, initialW=initial)
                 setattr(self, f"conv{i}", conv)
                 setattr(self, f"bn{i}", L.BatchNormalization(n_out))
                 n_in = n_out

@@ -11,16 +11,15 @@ import chainer.functions as F
 import chainer.links as L
 import numpy as np
 
-from chainer_mgpu._cpu.convolution import Convolution2D
 from chainer_mgpu.errors import InputError
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-def _conv(n_in: int, n_out: int, ksize: int, stride: int = 1) -> Convolution2D:
+def _conv(n_in: int, n_out: int, ksize: int, stride: int = 1) -> L.Convolution2D:
     initial = chainer.initializers.HeNormal(fan_option="fan_out")
-    return Convolution2D(n_in, n_out, ksize, stride, ksize // 2, nobias=True, initialW=initial)
+    return L.Convolution2D(n_in, n_out, ksize, stride, ksize // 2, nobias=True, initialW=initial)
 
 
 def _batchnorm(size: int, gamma: float = 1.0) -> L.BatchNormalization:
@@ -39,16 +38,6 @@ def _normalize(x: Any) -> Any:
         x[:, channel] -= 255 * _IMAGENET_MEAN[channel]
         x[:, channel] /= 255 * _IMAGENET_STD[channel]
     return x
-
-
-def _max_pool(h: chainer.Variable) -> chainer.Variable:
-    if h.xp is not np or h.creator_node is not None:
-        return F.max_pooling_2d(h, 3, stride=2, pad=1, cover_all=False)
-    # With no backward pass to come, stock's slow search for each maximum's place is needless.
-    padded = np.pad(h.array, ((0, 0), (0, 0), (1, 1), (1, 1)), mode="edge")
-    rows = np.maximum(np.maximum(padded[:, :, :-2:2], padded[:, :, 1:-1:2]), padded[:, :, 2::2])
-    pooled = np.maximum(np.maximum(rows[..., :-2:2], rows[..., 1:-1:2]), rows[..., 2::2])
-    return chainer.Variable(pooled, requires_grad=False)
 
 
 class _InTurn(chainer.ChainList):
@@ -150,12 +139,14 @@ class ResNet(chainer.Chain):
                     modes.enter_context(chainer.no_backprop_mode())
                     modes.enter_context(chainer.using_config("train", False))
                 x = self[f"layer{stage}"](x) if stage else self._stem(x)
+            if stage < self.n_frozen:  # or the layers that read it would compute its gradient
+                x = chainer.Variable(x.array, requires_grad=False)
             outputs.append(x)
         return outputs[1:]
 
     def _stem(self, x: Any) -> chainer.Variable:
         h = F.relu(self.bn1(self.conv1(F.cast(_normalize(x), self.conv1.W.dtype))))
-        return _max_pool(h)
+        return F.max_pooling_2d(h, 3, stride=2, pad=1, cover_all=False)
 
     def forward(self, x: Any) -> chainer.Variable:
         """The logits, ``(B, n_class)``."""

@@ -11,7 +11,6 @@ import chainer.links as L
 import numpy as np
 from chainercv.links.model.ssd import SSD, SSD300, SSD512, Multibox, Normalize
 
-from chainer_mgpu._cpu.convolution import Convolution2D
 from chainer_mgpu._results import trained
 from chainer_mgpu.detection.ssd.default_boxes import AdjustableSSD
 from chainer_mgpu.errors import InputError
@@ -57,7 +56,7 @@ def _ssd_on(extractor: Any, n_fg_class: int) -> SSD:
     multibox = Multibox(n_fg_class + 1, [(2,)] * len(extractor.grids))
     for heads in (multibox.loc, multibox.conf):
         for i, n_in in enumerate(extractor.channels):
-            heads[i] = Convolution2D(n_in, heads[i].out_channels, 3, pad=1, initialW=initial)
+            heads[i] = L.Convolution2D(n_in, heads[i].out_channels, 3, pad=1, initialW=initial)
     for head in multibox.conf:
         head.b.array[:: n_fg_class + 1] = _BACKGROUND_LOGIT
     steps = [extractor.insize / grid for grid in extractor.grids]
@@ -106,7 +105,7 @@ class _ConvBNReLU(chainer.Chain):
     def __init__(self, n_in: int, n_out: int, ksize: int = 3, stride: int = 1) -> None:
         super().__init__()
         with self.init_scope():
-            self.conv = Convolution2D(n_in, n_out, ksize, stride, ksize // 2, nobias=True)
+            self.conv = L.Convolution2D(n_in, n_out, ksize, stride, ksize // 2, nobias=True)
             self.bn = L.BatchNormalization(n_out)
 
     def forward(self, x: Any) -> chainer.Variable:
