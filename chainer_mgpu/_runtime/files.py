@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -19,9 +20,13 @@ PARTIAL_SUFFIX = ".partial"
 RETRY_SECONDS = 20.0
 _RESULT_RETRY_SECONDS = 4.0  # training waits for a result, but not for a checkpoint
 _PAUSE_SECONDS = 0.1
+_LONGEST_NAME = 200  # bytes; with the suffix, a longer one may pass the limit of 255
 
 
 def partial_path(path: Path) -> Path:
+    name = os.fsencode(path.name)
+    if len(name) > _LONGEST_NAME:
+        return path.with_name(f"{zlib.crc32(name):08x}{PARTIAL_SUFFIX}")
     return path.with_name(path.name + PARTIAL_SUFFIX)
 
 

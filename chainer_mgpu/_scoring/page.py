@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import html
 import io
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,13 @@ def shrink(pixels: np.ndarray, side: int) -> Image.Image:
     picture = Image.fromarray(pixels)
     picture.thumbnail((side, side))
     return picture
+
+
+def remove_earlier_plot(path: Path) -> None:
+    """Remove a plot if the report beside it shows it, which proves that it is no user's file."""
+    with contextlib.suppress(OSError):
+        if base64.b64encode(path.read_bytes()) in path.with_name(REPORT).read_bytes():
+            path.unlink()
 
 
 class Page:

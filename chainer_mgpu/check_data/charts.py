@@ -12,13 +12,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from chainer_mgpu._drawing.boxes import class_colour, draw_boxes
+from chainer_mgpu._drawing.boxes import class_colour, draw_boxes, save_drawing
 from chainer_mgpu._drawing.figures import axis_label, drawing
 from chainer_mgpu._drawing.fonts import legible, load_font
-from chainer_mgpu._runtime.files import replacing
 from chainer_mgpu._runtime.messages import printable, shorten
 from chainer_mgpu.check_data.summary import Summary
-from chainer_mgpu.data.files.images import DRAWING_COMMENT
 
 _COLUMNS, _ROWS, _GAP, _CAPTION = 4, 4, 8, 22
 _LONGEST_NAME = 30
@@ -53,8 +51,7 @@ def draw_samples(found: Summary, path: Path) -> None:
             (0, height + 3), legible(caption), "black", load_font(caption, 14)
         )
         sheet.paste(tile, (_GAP + n % _COLUMNS * step_x, _GAP + n // _COLUMNS * step_y))
-    with replacing(path) as file:
-        sheet.save(file, "JPEG", quality=88, comment=DRAWING_COMMENT)
+    save_drawing(path, sheet)
 
 
 def draw_class_balance(found: Summary, counts: Mapping[str, np.ndarray], path: Path) -> None:

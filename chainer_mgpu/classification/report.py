@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from chainer_mgpu._drawing.tables import score_text
 from chainer_mgpu._runtime.files import write_json
-from chainer_mgpu._scoring.page import REPORT, Page, shrink
+from chainer_mgpu._scoring.page import REPORT, Page, remove_earlier_plot, shrink
+from chainer_mgpu._scoring.sharing import fit_to_share, picture_namer
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, ThresholdScores
 from chainer_mgpu.classification.metrics import Scores, log_softmax
 from chainer_mgpu.classification.plots import plot_confusion, plot_roc
@@ -35,20 +36,21 @@ def write_report(
         dataset: The ``ClassificationDataset`` that was scored.
         about: What the page and the JSON say first, such as the model and the data.
     """
+    name_of, about = picture_namer(dataset, about), fit_to_share(about)
     probabilities = np.exp(log_softmax(scores.logits))
     rows, labels = np.nonzero(probabilities >= THRESHOLDS[0])
     is_right = scores.labels[rows] == labels
     thresholds = ThresholdScores(labels, probabilities[rows, labels], is_right, scores.support)
     mistakes = []
-    for i in np.flatnonzero(scores.labels != scores.predicted):
+    for i in np.flatnonzero(scores.labels != scores.predicted).tolist():
         true, found = label_names[scores.labels[i]], label_names[scores.predicted[i]]
-        mistakes.append({"path": str(dataset.path(i)), "class": true, "predicted": found})
-    metrics = {**(about or {}), **scores.as_dict(label_names), "mistakes": mistakes}
+        mistakes.append({"path": name_of(i), "class": true, "predicted": found})
+    metrics = {**about, **scores.as_dict(label_names), "mistakes": mistakes}
     write_json(out / "metrics.json", {**metrics, "thresholds": thresholds.as_dict(label_names)})
     plot_confusion(out / "confusion.png", scores, label_names)
     thresholds.plot(out / "thresholds.png", label_names)
 
-    page = Page("Evaluation of a classifier", {**(about or {}), "pictures": len(scores.labels)})
+    page = Page("Evaluation of a classifier", {**about, "pictures": len(scores.labels)})
     page.figures({name.replace("_", " "): score_text(x) for name, x in scores.overall().items()})
     page.heading("Classes")
     page.table(scores.rows(label_names))
@@ -59,7 +61,7 @@ def write_report(
     )
     table = scores.as_table(label_names)
     page.plot(out / "thresholds.png", "Precision, recall and F1 by threshold")
-    (out / "roc.png").unlink(missing_ok=True)
+    remove_earlier_plot(out / "roc.png")
     if scores.has_roc:
         plot_roc(out / "roc.png", scores, label_names)
         page.plot(out / "roc.png", "The ROC curve")
@@ -70,13 +72,18 @@ def write_report(
                 table += f"\n{advice}"
     page.threshold_tables(thresholds, label_names)
     page.confusion(scores.labels, scores.predicted, label_names)
-    _add_worst_pictures(page, scores, probabilities, label_names, dataset)
+    _add_worst_pictures(page, scores, probabilities, label_names, dataset, name_of)
     page.save(out / REPORT)
     return table
 
 
 def _add_worst_pictures(
-    page: Page, scores: Scores, probabilities: np.ndarray, label_names: Sequence[str], dataset: Any
+    page: Page,
+    scores: Scores,
+    probabilities: np.ndarray,
+    label_names: Sequence[str],
+    dataset: Any,
+    name_of: Callable[[int], str],
 ) -> None:
     wrong = np.flatnonzero(scores.labels != scores.predicted)
     page.heading("Worst pictures")
@@ -90,7 +97,7 @@ def _add_worst_pictures(
         caption = [
             f"Truth: {label_names[true]} ({probabilities[i, true]:.2f})",
             f"Prediction: {label_names[found]} ({probabilities[i, found]:.2f})",
-            str(dataset.path(i)),
+            name_of(i),
         ]
         entries.append(({"": shrink(dataset.read_pixels(i), _SIDE)}, caption))
     page.gallery(entries)

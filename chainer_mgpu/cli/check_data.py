@@ -16,6 +16,7 @@ from chainer_mgpu.check_data import charts
 from chainer_mgpu.check_data.summary import Summary, summarize
 from chainer_mgpu.data.detection import add_exif_flag
 from chainer_mgpu.data.files.depth import add_pixel_range_flag
+from chainer_mgpu.data.files.images import is_drawing
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.json_lines import JsonLinesDataset
@@ -126,6 +127,8 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
 
 def _draw(found: Summary, counts: dict[str, np.ndarray], out: Path) -> None:
     paths = [out / "samples.jpg", out / "classes.png"]
+    if paths[0].exists() and not is_drawing(str(paths[0])):
+        raise InputError(f"{paths[0]} would be replaced by a drawing. Pass another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         charts.draw_samples(found, paths[0])

@@ -182,7 +182,7 @@ class DetectionSource:
         return {i: frame or usual for i, frame in proven.items()}
 
     def _read(self, formats: dict[str, list[str]]) -> tuple[str, Labels]:
-        """Read the first format, and the others for the splits that it has no labels for."""
+        """Read the first format, and the others for the pictures that it has no labels for."""
         tree = self._tree
         (format, files), *others = formats.items()
         labels = BOX_READERS[format].read(tree, files)
@@ -190,19 +190,31 @@ class DetectionSource:
             done = {split_of(record.tags or tree.tags(record.image)) for record in labels.records}
             of_files = {path: split_of(tree.tags(path) or {stem(path)}) for path in files}
             new = [path for path in files if of_files[path] not in {None, *done}]
-            if None in done or not new:
+            labelled = {record.image for record in labels.records}
+            if self._labels_more(name, files, labelled):
+                new = files
+            elif None in done:
+                new = []
+            more = BOX_READERS[name].read(tree, new) if new else Labels([], [])
+            records = [record for record in more.records if record.image not in labelled]
+            if len(records) < len(more.records) or not new:
                 self._problems.note(
                     f"{tree.name}: was read as {format}, and its {name} files, such as "
-                    f"{tree.show(files[0])}, were not used. Move away the kind you do not want."
+                    f"{tree.show(files[0])}, were not used for the same pictures. Move away the "
+                    "kind you do not want."
                 )
-                continue
-            more = BOX_READERS[name].read(tree, new)
-            labels.records += [
-                r for r in more.records if split_of(r.tags or tree.tags(r.image)) not in done
-            ]
-            labels.names += more.names
-            format += f" and {name}"
+            if new:
+                labels.records += records
+                labels.names += more.names
+                format += f" and {name}"
         return format, labels
+
+    def _labels_more(self, format: str, files: list[str], labelled: set[str]) -> bool:
+        """Whether files give boxes to a picture that is not ``labelled`` yet."""
+        with self._problems.muted(), self._problems.collecting():
+            records = BOX_READERS[format].read(self._tree, files).records
+            return any(record.boxes and record.image not in labelled for record in records)
+        return False
 
     def _one_for_each_image(self, records: list[Record]) -> dict[str, Record]:
         kept: dict[str, Record] = {}

@@ -16,6 +16,8 @@ from chainer_mgpu.errors import InputError
 
 Transform = Callable[[np.ndarray], np.ndarray]
 
+_LONGEST_STEM = 230  # bytes; a number and a suffix must still fit into 255
+
 
 class Picture(NamedTuple):
     """A file, where its drawing goes, and its pixels or why it is unreadable."""
@@ -74,19 +76,23 @@ def find_pictures_and_videos(paths: Iterable[str | os.PathLike[str]]) -> list[st
 
 
 def mirrored_names(paths: Sequence[str]) -> list[Path]:
-    """Each path from the deepest folder that holds them all."""
+    """Each path from the deepest folder that holds them all. Several drives get a folder each."""
     inputs = [Path(os.path.abspath(path)) for path in paths]
-    try:
-        top = Path(os.path.commonpath([path.parent for path in inputs]))
-    except ValueError:  # on several drives
-        return [Path(path.name) for path in inputs]
-    return [path.relative_to(top) for path in inputs]
+    tops = {}
+    for anchor in dict.fromkeys(path.anchor for path in inputs):
+        tops[anchor] = os.path.commonpath([path.parent for path in inputs if path.anchor == anchor])
+    names = [path.relative_to(tops[path.anchor]) for path in inputs]
+    if len(tops) == 1:
+        return names
+    drives = {anchor: f"drive-{number}" for number, anchor in enumerate(tops, 1)}
+    return [drives[path.anchor] / name for path, name in zip(inputs, names, strict=True)]
 
 
 def name_drawings(paths: Sequence[str], out: Path) -> list[Path]:
     """Choose for each file a JPEG or an MP4 in ``out``, none twice and none of them an input."""
+    real_out = out.resolve()
     for path in map(os.path.abspath, paths):
-        if out.resolve() in Path(path).resolve().parents:
+        if real_out in Path(path).resolve().parents:
             raise InputError(
                 f"{path} is inside the output folder {out}, where a drawing could replace it. "
                 "Pass an --out that is apart from the pictures."
@@ -95,10 +101,13 @@ def name_drawings(paths: Sequence[str], out: Path) -> list[Path]:
     drawings = []
     for name in mirrored_names(paths):
         suffix = ".mp4" if is_video(name) else ".jpg"
-        drawing, number = name.with_suffix(suffix), 1
+        stem = name.stem
+        while len(os.fsencode(stem)) > _LONGEST_STEM:
+            stem = stem[:-1]
+        drawing, number = name.with_name(stem + suffix), 1
         while str(drawing).casefold() in taken:
             number += 1
-            drawing = name.with_name(f"{name.stem}-{number}{suffix}")
+            drawing = name.with_name(f"{stem}-{number}{suffix}")
         taken.add(str(drawing).casefold())
         drawings.append(out / drawing)
     return drawings

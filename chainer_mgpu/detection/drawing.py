@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from chainer_mgpu._drawing.boxes import draw_boxes
-from chainer_mgpu._runtime.files import make_folder, replacing
-from chainer_mgpu.data.files.images import DRAWING_COMMENT
+from chainer_mgpu._drawing.boxes import draw_boxes, save_drawing
 from chainer_mgpu.detection.detecting import Detections, detect
 from chainer_mgpu.detection.scoring.metrics import coco_document
 
@@ -34,9 +32,7 @@ def predict_and_draw(
     detections = find_objects(model, [picture.pixels for picture in pictures])
     predictions = []
     for (path, drawing, pixels), found in zip(pictures, detections, strict=True):
-        make_folder(drawing.parent)
-        with replacing(drawing) as file:
-            draw(pixels, found, label_names).save(file, "JPEG", quality=90, comment=DRAWING_COMMENT)
+        save_drawing(drawing, draw(pixels, found, label_names))
         predictions.append(Prediction(path, pixels.shape[:2], found))
     return predictions
 

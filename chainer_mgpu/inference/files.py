@@ -12,20 +12,27 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from chainer_mgpu._drawing.boxes import save_drawing
 from chainer_mgpu._results.trained import describe_model
 from chainer_mgpu._runtime.arguments import check_whole_number
 from chainer_mgpu._runtime.files import make_folder, write_json
 from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.messages import printable
+from chainer_mgpu._scoring.sharing import fit_to_share
 from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
-from chainer_mgpu.data.picture_files import Picture, find_pictures_and_videos, is_video
-from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects, predict_and_draw
-from chainer_mgpu.errors import InputError
+from chainer_mgpu.data.picture_files import (
+    Picture,
+    find_pictures_and_videos,
+    is_video,
+    mirrored_names,
+)
+from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects
+from chainer_mgpu.errors import InputError, MgpuError, RunError
 from chainer_mgpu.inference.batches import predict_files
 from chainer_mgpu.inference.classifier import TrainedClassifier
 from chainer_mgpu.inference.detector import TrainedDetector
-from chainer_mgpu.inference.drawings import PREDICTIONS, prepare_drawings
+from chainer_mgpu.inference.drawings import PREDICTIONS, prepare_drawings, protect_other_predictions
 from chainer_mgpu.inference.labels import LabelWriter
 from chainer_mgpu.inference.videos import Frame, Video, writing_video
 
@@ -57,13 +64,14 @@ def detect_files(
 ) -> None:
     """Draw on a copy of each picture and video, write ``predictions.json``, and print a summary.
 
-    Files that cannot be read raise one ``InputError`` at the end, with the others' results kept.
+    Files that cannot be read or written raise one error at the end, with the others' results kept.
 
     Args:
         detector: The model, whose own thresholds apply.
         paths: Pictures, videos and folders of them.
         out: The folder for the results. Those of the last prediction into it are removed.
-        labels: ``"yolo"`` or ``"voc"``, to label each picture that has no label yet.
+        labels: ``"yolo"`` or ``"voc"``, to label each picture that has no label yet. Labels
+            that are there already decide the format and the class numbers.
         labels_dir: Where the labels go. The default is ``labels`` in ``out``.
         every: Of a video, take each frame whose number this divides.
         devices: Those for pictures, the detector's own first. Videos use only that one.
@@ -75,21 +83,23 @@ def detect_files(
     files, out, names = find_pictures_and_videos(paths), Path(out), detector.label_names
     writer = None
     if labels is not None:
-        writer = LabelWriter(labels, Path(labels_dir or out / "labels"), files, names)
+        folder = Path(labels_dir or out / "labels")
+        writer = LabelWriter(labels, folder, files, names, is_apart=not labels_dir)
     drawings = dict(zip(files, prepare_drawings(files, out), strict=True))
 
-    def in_video(video: Video) -> Iterator[tuple[Frame, Prediction]]:
-        make_folder(drawings[video.path].parent)
-        with writing_video(drawings[video.path], video.rate) as add_frame:
+    def in_video(path: str) -> Iterator[tuple[Frame, Prediction]]:
+        video = Video(path, every, detector.pixel_range)
+        make_folder(drawings[path].parent)
+        with writing_video(drawings[path], video.rate) as add_frame:
             for frames in video.batches(batchsize, shows_progress=True):
                 results = find_objects(detector.model, [frame.pixels for frame in frames])
                 for frame, found in zip(frames, results, strict=True):
                     add_frame(np.asarray(draw(frame.pixels, found, names)))
-                    yield frame, Prediction(video.path, frame.pixels.shape[:2], found)
+                    yield frame, Prediction(path, frame.pixels.shape[:2], found)
 
-    def in_pictures(pictures: list[str]) -> Iterable[Prediction | str]:
+    def in_pictures(pictures: list[str]) -> Iterable[Prediction | MgpuError | str]:
         results = predict_files(
-            functools.partial(predict_and_draw, names),
+            functools.partial(_detect_and_draw, names),
             detector.model,
             pictures,
             devices or [detector.model.device],
@@ -100,18 +110,23 @@ def detect_files(
         )
         return tqdm(results, total=len(pictures), unit=" pictures", disable=None)
 
-    predictions, places, errors = [], [], []
-    for _, frame, result in _each_result(files, every, in_pictures, in_video):
-        if isinstance(result, str):
-            errors.append(result)
+    predictions, places, errors = [], [], dict[str, MgpuError]()
+    for path, frame, result in _each_result(files, in_pictures, in_video):
+        if isinstance(result, MgpuError):
+            errors[path] = result
             continue
         predictions.append(result)
         places.append(_place_of(frame))
         if writer is not None:
-            writer.add(result, frame)
+            try:
+                writer.add(result, frame)
+            except MgpuError as error:
+                errors[path] = error
 
-    document = as_coco(predictions, names)
-    document["info"] = describe_model(detector.path) | {"score_thresh": detector.model.score_thresh}
+    shared = _names_to_share(files)
+    document = as_coco([each._replace(path=shared[each.path]) for each in predictions], names)
+    document["info"] = fit_to_share(describe_model(detector.path))
+    document["info"]["score_thresh"] = detector.model.score_thresh
     for image, place in zip(document["images"], places, strict=True):
         image.update(place)
     write_json(out / PREDICTIONS, document)
@@ -122,13 +137,27 @@ def detect_files(
     )
     if writer is not None:
         print(
-            f"Wrote {writer.n_written} labels in {writer.folder}, and kept {writer.n_kept} that "
-            "were there. Check the new ones before you train on them."
+            f"Wrote {writer.n_written} {writer.format} labels in {writer.folder}, and kept "
+            f"{writer.n_kept} that were there. Check the new ones before you train on them."
         )
     if errors:
-        raise InputError(
-            "\n".join([f"{len(errors)} of {len(files)} files were left out:", *errors])
-        )
+        lines = [f"{len(errors)} of {len(files)} files were left out:", *map(str, errors.values())]
+        is_input = all(isinstance(error, InputError) for error in errors.values())
+        raise (InputError if is_input else RunError)("\n".join(lines))
+
+
+def _detect_and_draw(
+    label_names: Sequence[str], model: Any, pictures: Sequence[Any]
+) -> list[Prediction | MgpuError]:
+    results: list[Prediction | MgpuError] = []
+    detections = find_objects(model, [picture.pixels for picture in pictures])
+    for (path, drawing, pixels), found in zip(pictures, detections, strict=True):
+        try:
+            save_drawing(drawing, draw(pixels, found, label_names))
+            results.append(Prediction(path, pixels.shape[:2], found))
+        except MgpuError as error:
+            results.append(error)
+    return results
 
 
 def classify_files(
@@ -151,8 +180,10 @@ def classify_files(
     check_whole_number("batchsize", batchsize, 1)
     files, listing = find_pictures_and_videos(paths), make_folder(out) / PREDICTIONS
 
-    def in_video(video: Video) -> Iterator[tuple[Frame, np.ndarray]]:
-        for frames in video.batches(batchsize):
+    protect_other_predictions(listing.parent)
+
+    def in_video(path: str) -> Iterator[tuple[Frame, np.ndarray]]:
+        for frames in Video(path, every, classifier.pixel_range).batches(batchsize):
             results = classifier.predict([frame.pixels for frame in frames])
             yield from zip(frames, [found.probabilities for found in results], strict=True)
 
@@ -166,11 +197,13 @@ def classify_files(
         transform=functools.partial(resize, size=classifier.settings["size"]),
         pixel_range=classifier.pixel_range,
     )
-    model, rows = describe_model(classifier.path), []
-    for path, frame, result in _each_result(files, every, in_pictures, in_video):
-        row = {"path": path, **_place_of(frame)}
-        if isinstance(result, str):
-            rows.append({**row, "error": result})
+    model, shared = fit_to_share(describe_model(classifier.path)), _names_to_share(files)
+    rows, errors = [], []
+    for path, frame, result in _each_result(files, in_pictures, in_video):
+        row = {"path": shared[path], **_place_of(frame)}
+        if isinstance(result, MgpuError):
+            rows.append({**row, "error": str(result).replace(printable(path), shared[path])})
+            errors.append(result)
             continue
         likeliest = np.argsort(-result, kind="stable")[:top]
         shares = {classifier.label_names[i]: round(float(result[i]), 6) for i in likeliest}
@@ -180,7 +213,7 @@ def classify_files(
         print(f"{printable(path)}{number}\t{name}\t{probability:.3f}")
 
     write_json(listing, rows)
-    if errors := [row["error"] for row in rows if "error" in row]:
+    if errors:
         raise InputError(
             f"{errors[0]} In all, {len(errors)} of {len(files)} files could not be read; "
             f"{listing} lists them and holds the results of the others."
@@ -194,20 +227,25 @@ def _probabilities(net: Any, pictures: Sequence[Picture]) -> Any:
 
 def _each_result(
     files: list[str],
-    every: int,
     in_pictures: Callable[[list[str]], Iterable[Any]],
-    in_video: Callable[[Video], Iterable[tuple[Frame, Any]]],
+    in_video: Callable[[str], Iterable[tuple[Frame, Any]]],
 ) -> Iterator[tuple[str, Frame | None, Any]]:
-    """The path of each picture and frame, with its result or a sentence on why it has none."""
+    """The path of each picture and frame, with its result or the error that it met."""
     if pictures := [path for path in files if not is_video(path)]:
         for path, result in zip(pictures, in_pictures(pictures), strict=True):
-            yield path, None, result
+            yield path, None, InputError(result) if isinstance(result, str) else result
     for path in filter(is_video, files):
         try:
-            for frame, result in in_video(Video(path, every)):
+            for frame, result in in_video(path):
                 yield path, frame, result
-        except InputError as error:
-            yield path, None, str(error)
+        except MgpuError as error:
+            yield path, None, error
+
+
+def _names_to_share(files: list[str]) -> dict[str, str]:
+    """A relative path stays as it was given. An absolute one is cut to where its drawing goes."""
+    pairs = zip(files, mirrored_names(files), strict=True)
+    return {path: name.as_posix() if os.path.isabs(path) else path for path, name in pairs}
 
 
 def _place_of(frame: Frame | None) -> dict[str, Any]:

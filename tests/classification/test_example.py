@@ -28,7 +28,7 @@ def test_eval_needs_only_the_folder_and_agrees_with_the_log(trained, tmp_path):
     assert metrics["loss"] == pytest.approx(last["validation/main/loss"], rel=1e-3)
     plots = {path.stem for path in result.glob("eval-val/*.png")}
     assert plots == {"confusion", "roc", "thresholds"}
-    assert (metrics["model"], metrics["iteration"]) == (str(result / "model.npz"), 30)
+    assert (metrics["model"], metrics["iteration"]) == ("moved/model.npz", 30)
 
 
 def test_predict_keeps_the_good_results_when_a_picture_is_broken(trained, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import cv2
 import numpy as np
@@ -110,7 +111,7 @@ def test_a_classifier_names_each_frame_and_warns_of_a_video_cut_short(classifier
     expected = [found.probabilities.max() for found in loaded.predict(read_frames(video))]
     np.testing.assert_allclose([row["probability"] for row in rows], expected, atol=1e-5)
     assert rows[1]["frame"] == 1
-    assert rows[1]["model"] == str(classifier / "model.npz")
+    assert rows[1]["model"] == "分類/model.npz"
 
 
 def test_a_second_prediction_removes_the_firsts_drawings_and_nothing_else(ssd, photos, video):
@@ -121,7 +122,7 @@ def test_a_second_prediction_removes_the_firsts_drawings_and_nothing_else(ssd, p
     shutil.copy(drawing, out / "kept.jpg")
     assert predict(ssd, photos / "a.jpg", "--best") == 0
     assert {path.name for path in out.glob("[!.]*")} == {"a.jpg", "kept.jpg", "predictions.json"}
-    assert read_json(out / "predictions.json")["info"]["model"] == str(ssd / "best_model.npz")
+    assert read_json(out / "predictions.json")["info"]["model"] == "検出/best_model.npz"
 
 
 def test_a_picture_that_only_a_predictions_file_names_stays(ssd, photo):
@@ -131,6 +132,9 @@ def test_a_picture_that_only_a_predictions_file_names_stays(ssd, photo):
     (out / "predictions.json").write_text(json.dumps({"images": [{"file_name": "new/old.png"}]}))
     assert predict(ssd, photo) == 0
     assert {path.name for path in out.glob("*.jpg")} == {"old.jpg", "val_000.jpg"}
+    assert "new/old.png" in (out / "predictions-earlier-1.json").read_text()
+    assert predict(ssd, photo) == 0
+    assert len(list(out.glob("predictions*.json"))) == 2
 
 
 def test_a_drawing_never_replaces_a_photo(ssd, photos, photo, tmp_path, capsys):
@@ -153,3 +157,31 @@ def test_a_bad_count_is_refused_before_the_last_results_are_removed(ssd, video, 
 def test_keeping_no_class_is_refused(classifier, photo, tmp_path):
     with pytest.raises(InputError, match="top is 0"):
         inference.classify_files(Classifier.load(classifier, device=-1), [photo], tmp_path, top=0)
+
+
+def test_a_video_that_took_a_drawings_place_stays(ssd, video, photo):
+    assert predict(ssd, video) == 0
+    (drawn,) = (ssd / "predictions").glob("*.mp4")
+    shutil.copy(video, drawn)
+    assert predict(ssd, photo) == 0
+    assert predict(ssd, video) == 2
+    assert drawn.read_bytes() == video.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a path has at most 260 characters there")
+def test_the_longest_names_are_drawn_and_labelled(ssd, photo, tmp_path):
+    (tmp_path / "long").mkdir()
+    stems = ["写" * 83 + end for end in ("ab", "ac")]
+    for stem in stems:
+        shutil.copy(photo, tmp_path / "long" / f"{stem}.jpg")
+    assert predict(ssd, tmp_path / "long", "--labels", "voc") == 0
+    assert len(list((ssd / "predictions").glob("*.jpg"))) == 2
+    assert sorted(path.stem for path in (ssd / "predictions/labels").iterdir()) == stems
+
+
+def test_a_drawing_that_cannot_be_written_does_not_end_the_others(ssd, photos, capsys):
+    (ssd / "predictions/a.jpg.partial").mkdir(parents=True)
+    assert predict(ssd, photos) == 1
+    assert "1 of 2 files were left out" in capsys.readouterr().err
+    images = read_json(ssd / "predictions/predictions.json")["images"]
+    assert [image["file_name"] for image in images] == ["sub/b.jpg"]

@@ -1,5 +1,6 @@
 """What eval.py writes: thresholds, confusions and the page."""
 
+import shutil
 import tracemalloc
 
 import lxml.html
@@ -76,10 +77,13 @@ def test_thresholds_lie_on_chainercvs_curves():
 def test_a_detector_that_finds_nothing_gets_no_threshold(tmp_path):
     nothing = Detections(np.zeros((0, 4), np.float32), np.int32([]), np.float32([]))
     result = ImageResult((100, 100), nothing, nothing.bbox, nothing.label)
-    (tmp_path / "precision_recall_2.png").touch()
+    found = Detections(np.float32([box(0)]), np.int32([0]), np.float32([0.9]))
+    detection.write_report(tmp_path, [ImageResult((100, 100), found, *found[:2])], NAMES)
+    assert (tmp_path / "precision_recall.png").exists()
+    (tmp_path / "precision_recall_2.png").write_bytes(b"a plot of the user's")
     assert "none to recommend" in detection.write_report(tmp_path, [result], NAMES, Pictures())
     assert read_json(tmp_path / "metrics.json")["thresholds"]["best"] is None
-    assert not (tmp_path / "precision_recall_2.png").exists()
+    assert [path.name for path in tmp_path.glob("prec*")] == ["precision_recall_2.png"]
 
 
 def test_a_classifiers_page_keeps_names_as_text(tmp_path):
@@ -110,7 +114,25 @@ def test_each_model_keeps_its_own_figures(classifier):
         assert call_script("classifier/eval.py", *arguments, "-d", "cpu", "--workers", 0) == 0
     models = {p.parent.name: read_json(p)["model"] for p in classifier.glob("eval-*/metrics.json")}
     assert models == {
-        "eval-val": str(classifier / "model.npz"),
-        "eval-val-best": str(classifier / "best_model.npz"),
-        f"eval-val-{checkpoint.stem}": str(checkpoint),
+        "eval-val": "分類/model.npz",
+        "eval-val-best": "分類/best_model.npz",
+        f"eval-val-{checkpoint.stem}": f"分類/{checkpoint.name}",
     }
+
+
+def test_no_file_to_send_holds_an_absolute_path(ssd, classifier, photo, tmp_path):
+    (tmp_path / "bad.jpg").touch()
+    quick = "-d", "cpu", "--workers", 0
+    for task, result in (("ssd", ssd), ("classifier", classifier)):
+        assert call_script(f"{task}/eval.py", result, *quick) == 0
+        pictures = shutil.copy(photo, tmp_path), tmp_path / "bad.jpg"
+        assert call_script(f"{task}/predict.py", result, *pictures, *quick) == 2
+        for name in (
+            "eval-val/report.html",
+            "eval-val/metrics.json",
+            "predictions/predictions.json",
+        ):
+            assert tmp_path.parent.name not in (result / name).read_text(encoding="utf-8")
+    assert ": JPEGImages/val_0" in (ssd / "eval-val/report.html").read_text(encoding="utf-8")
+    rows = read_json(classifier / "predictions/predictions.json")
+    assert [row["path"] for row in rows] == ["val_000.jpg", "bad.jpg"]

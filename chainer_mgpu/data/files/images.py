@@ -21,7 +21,11 @@ from chainer_mgpu.data.files.depth import PixelRange, check_range, to_eight_bits
 from chainer_mgpu.data.files.walking import walk
 from chainer_mgpu.errors import InputError
 
-VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".mpg", ".mpeg", ".mts")
+VIDEOS = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".dav", ".dv", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"),
+)
 _END_OF_JPEG = b"\xff\xd9"
 # Opening EPS would run PostScript. The others have no decoder, or hold no photographs.
 _REFUSED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "PDF", "PALM", "IPTC"}

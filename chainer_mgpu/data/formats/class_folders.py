@@ -125,6 +125,12 @@ def _check_classes(tree: Tree, tops: dict[str, set[str]]) -> None:
                 "train, val and test, and move other folders away. If they are classes, put the "
                 f"images directly in {quote(top)}."
             )
+        if len(again := sorted(names & tops.keys() - {top})) > 1:
+            raise InputError(
+                f"{root}: {quote(top)} holds {quote(again[0])} and {quote(again[1])}, as the top "
+                "folder does, so it may be a second export and no class. Move its pictures into "
+                "the class folders, or rename the folders in it."
+            )
     shared = sorted(name for name, count in holders.items() if count == len(tops))
     if len(tops) > 1 and len(shared) > 1:
         tree.problems.note(

@@ -15,6 +15,7 @@ from chainer_mgpu.data.formats.documents import objects_under, read_json
 from chainer_mgpu.errors import InputError
 
 _OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info")
+OUR_PREDICTIONS = re.compile(rb'\{\s*"info": \{\s*"model": [^}]*"score_thresh"')  # are no labels
 
 
 def find_files(tree: Tree) -> list[str]:
@@ -51,6 +52,8 @@ def _may_be_coco(tree: Tree, path: str) -> bool:
         ends = (ends + file.read()).replace(b"\0", b"")
     if ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"["):
         return False  # a detector's results, or another tool's export
+    if OUR_PREDICTIONS.match(ends) and path != tree.entry:
+        return False
     if re.search("instances|annotations|coco", stem(path).lower()) and not tree.has_stem(path):
         return True
     return re.search(rb'"(images|annotations)"\s*:\s*\[|"category_id"', ends) is not None

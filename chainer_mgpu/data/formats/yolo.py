@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import posixpath
 import re
@@ -14,50 +14,47 @@ from chainer_mgpu.data.files import limits
 from chainer_mgpu.data.files.images import has_image_extension
 from chainer_mgpu.data.files.splits import split_tags, usual_split
 from chainer_mgpu.data.files.text import clean, content_lines, parse_integer, to_number
-from chainer_mgpu.data.files.tree import Tree, absolute, extension, stem
+from chainer_mgpu.data.files.tree import Tree, absolute
 from chainer_mgpu.data.formats.boxes import Box, Labels, Record
 from chainer_mgpu.data.formats.documents import read_yaml
 from chainer_mgpu.data.formats.image_lists import find_lists, read_list
-from chainer_mgpu.data.formats.names import is_names_file, read_names
+from chainer_mgpu.data.formats.names import is_names_file
+from chainer_mgpu.data.formats.yolo_names import ClassNames
 from chainer_mgpu.errors import InputError
 
-_YAML = (".yaml", ".yml")
 _LARGEST_FRACTION = 2  # a sloppy box may pass 1; one in pixels passes this
 
 
 def find_files(tree: Tree) -> list[str]:
     """The label files and the ``data.yaml``, which may point to labels elsewhere."""
-    return [*_find_settings(tree), *_label_files(tree)]
+    return [*ClassNames(tree).settings, *label_files(tree)]
 
 
 def read(tree: Tree, files: list[str]) -> Labels:
-    names: dict[str, list[str]] = {}  # by the folder that they hold for
     splits: dict[str, frozenset[str]] = {}
-    settings: dict[str, Any] = {}
-    for path in _find_settings(tree):
-        settings = read_yaml(tree, path)
-        names[""] = _yaml_names(settings, tree.show(path))
-        for image, tags in _yaml_splits(tree, path, settings):
+    for path in ClassNames(tree).settings:
+        for image, tags in _yaml_splits(tree, path, read_yaml(tree, path)):
             splits[image] = tags.union(splits.get(image, ()))
-    for path in filter(is_names_file, [] if names else tree.others):
-        names.setdefault(posixpath.dirname(path), read_names(tree, path))
-    if not names:
+    names = ClassNames(tree)  # the splits may have added folders
+    listed = {path: names.read(path) for path in names.files}
+    if not listed:
         tree.problems.note(
             f"{tree.name}: has no data.yaml or classes.txt, so the classes are named by their "
             "numbers. Add a classes.txt with one name on each line."
         )
-    records = []
-    for path in _label_files(tree, with_lost=True):
+    records, file_for = [], functools.cache(names.file_for)
+    for path in label_files(tree, with_lost=True):
         with tree.problems.collecting():
             if own := tree.image_of(path):
-                known = _nearest_names(tree, names, path)
-                boxes = _read_labels(tree, path, known, "kpt_shape" in settings)
+                file = file_for(posixpath.dirname(path))
+                known = None if file is None else listed.setdefault(file, names.read(file))
+                boxes = _read_labels(tree, path, known, names.has_keypoints(file))
                 records.append(Record(own, tree.show(path), boxes, relative=True))
-    listed = [name for in_folder in names.values() for name in in_folder]
-    return Labels(records, listed, splits, has_background=True)
+    in_order = [name for in_file in listed.values() for name in in_file]
+    return Labels(records, in_order, splits, has_background=True)
 
 
-def _label_files(tree: Tree, *, with_lost: bool = False) -> list[str]:
+def label_files(tree: Tree, *, with_lost: bool = False) -> list[str]:
     """Text files named after an image or in ``labels``, and perhaps all that read like labels."""
     lists = find_lists(tree)
     return [
@@ -68,42 +65,6 @@ def _label_files(tree: Tree, *, with_lost: bool = False) -> list[str]:
         or (with_lost and re.match(r"\s*\d+([ \t]+[01]?\.\d+){4}", tree.head(path)))
         if path not in lists
     ]
-
-
-def _find_settings(tree: Tree) -> list[str]:
-    if tree.entry and extension(tree.entry) in _YAML:
-        return [tree.entry]
-    found = [path for path in tree.files(*_YAML) if stem(path).lower() in ("data", "dataset")]
-    for path in [] if found else tree.files(*_YAML):
-        with contextlib.suppress(InputError):  # some other program's settings
-            if "names" in read_yaml(tree, path):
-                found.append(path)
-    top = min((path.count("/") for path in found), default=0)
-    found = [path for path in found if path.count("/") == top]
-    if len(found) > 1:
-        raise InputError(
-            f"{tree.name}: both {tree.show(found[0])} and {tree.show(found[1])} describe a data "
-            "set. Give the one you mean in place of the folder."
-        )
-    return found
-
-
-def _yaml_names(settings: dict[str, Any], shown: str) -> list[str]:
-    names = settings.get("names")
-    if isinstance(names, dict):
-        by_number = {parse_integer(clean(key)): name for key, name in names.items()}
-        names = [by_number.get(number) for number in range(len(names))]
-    if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):
-        raise InputError(
-            f'{shown}: "names" must list the classes, numbered from 0 with no gap. '
-            "Write, for instance: names: [cat, dog]"
-        )
-    count = settings.get("nc")
-    if isinstance(count, str) and parse_integer(count) not in (None, len(names)):
-        raise InputError(
-            f'{shown}: "nc" is {count}, but "names" has {len(names)}. Make them agree.'
-        )
-    return [clean(name) for name in names]
 
 
 def _yaml_splits(
@@ -149,22 +110,6 @@ def _locate(tree: Tree, folder: str, base: str, entry: str) -> str | None:
         if place := tree.locate(absolute(os.path.join(folder, candidate))):
             return place
     return None
-
-
-def _nearest_names(tree: Tree, names: dict[str, list[str]], path: str) -> list[str] | None:
-    """labelImg keeps a ``classes.txt`` in each folder, and their orders may differ."""
-    if len(names) <= 1:
-        return next(iter(names.values()), None)
-    folder = posixpath.dirname(path)
-    while folder not in names and folder != posixpath.dirname(folder):
-        folder = posixpath.dirname(folder)
-    first, *others = names.values()
-    if folder not in names and any(other != first for other in others):
-        raise InputError(
-            f"{tree.name}: has several lists of class names that differ, and none in or above "
-            f"{tree.show(posixpath.dirname(path))}. Put the right classes.txt there."
-        )
-    return names.get(folder, first)
 
 
 def _read_labels(tree: Tree, path: str, names: list[str] | None, has_keypoints: bool) -> list[Box]:

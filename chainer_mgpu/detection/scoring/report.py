@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from chainer_mgpu._drawing.figures import axis_label, drawing
 from chainer_mgpu._drawing.tables import format_table, score_or_none, score_text
 from chainer_mgpu._runtime.files import write_json
 from chainer_mgpu._scoring.confusion import MOST_CLASSES_IN_JSON, count_pairs
-from chainer_mgpu._scoring.page import REPORT, Page
+from chainer_mgpu._scoring.page import REPORT, Page, remove_earlier_plot
+from chainer_mgpu._scoring.sharing import fit_to_share, picture_namer
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, Rows, ThresholdScores
 from chainer_mgpu.detection.scoring import report_page
 from chainer_mgpu.detection.scoring.matching import Matches, score_thresholds
@@ -43,6 +43,7 @@ def write_report(
         dataset: The ``DetectionDataset`` that was scored, from which the worst pictures are shown.
         about: What the page and the JSON say first, such as the model and the data.
     """
+    name_of, about = picture_namer(dataset, about), fit_to_share(about)
     n_class = len(label_names)
     voc, coco = VOCScores(results, n_class), coco_scores(results, label_names)
     counted = np.concatenate([result.label[~result.is_difficult] for result in results])
@@ -54,7 +55,7 @@ def write_report(
 
     classes, ap_rows = _by_class(voc, counts.tolist(), label_names)
     metrics = {
-        **(about or {}),
+        **about,
         "images": len(results),
         "map_voc07": score_or_none(voc.map(True)),
         "map_all_points": score_or_none(voc.map(False)),
@@ -70,7 +71,7 @@ def write_report(
     write_json(out / "metrics.json", metrics)
 
     coco_text = _COCO_SUMMARY.format_map({name: score_text(x) for name, x in coco.items()})
-    page = Page("Evaluation of a detector", {**(about or {}), "pictures": len(results)})
+    page = Page("Evaluation of a detector", {**about, "pictures": len(results)})
     page.figures(_main_figures(voc, thresholds))
     page.heading("Average precision")
     page.table(ap_rows)
@@ -80,7 +81,7 @@ def write_report(
     _add_thresholds(page, out, thresholds, label_names)
     page.confusion(pairs[:, 0], pairs[:, 1], label_names, has_background=True)
     if dataset is not None:
-        report_page.add_worst_pictures(page, results, matches, label_names, dataset)
+        report_page.add_worst_pictures(page, results, matches, label_names, dataset, name_of)
     page.save(out / REPORT)
 
     parts = [format_table(">>><", ap_rows), coco_text]
@@ -136,8 +137,7 @@ def _add_thresholds(
 
 def _plot_curves(out: Path, voc: VOCScores, label_names: Sequence[str]) -> list[Path]:
     for earlier in out.glob("precision_recall*.png"):
-        if re.fullmatch(r"precision_recall(_\d+)?", earlier.stem):
-            earlier.unlink()
+        remove_earlier_plot(earlier)
     ap, paths = voc.ap(False), []
     measured = np.flatnonzero(~np.isnan(ap))
     for page, start in enumerate(range(0, len(measured), _CURVES_PER_PLOT), 1):

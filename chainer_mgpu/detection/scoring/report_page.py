@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ def add_worst_pictures(
     matches: Sequence[Matches],
     label_names: Sequence[str],
     dataset: Any,
+    name_of: Callable[[int], str],
 ) -> None:
     mistakes = np.array([match.n_mistakes for match in matches])
     page.heading("Worst pictures")
@@ -37,7 +38,7 @@ def add_worst_pictures(
         small = np.asarray(shrink(dataset.read_pixels(i), _SIDE))
         counts = f"{matches[i].is_missed.sum()} missed, {matches[i].is_false.sum()} false"
         panels = _panels(small, results[i], matches[i], label_names)
-        entries.append((panels, [f"{counts}: {dataset.path(i)}"]))
+        entries.append((panels, [f"{counts}: {name_of(i)}"]))
     page.gallery(entries)
 
 
