@@ -1,7 +1,7 @@
 """Set up .venv if that is needed, then run Python there with these arguments.
 
-    python run.py examples/ssd/train.py --devices 0,1
-    python run.py -m chainer_mgpu doctor
+    python run.py chainer-mgpu train --devices 0,1
+    python run.py examples/ssd/train.py
     python run.py -m pytest
 
     python run.py --setup [EXTRA...]   only install, with any of: cuda12x, cuda13x, mpi, onnx,
@@ -50,6 +50,8 @@ def main(arguments: Sequence[str]) -> int:
         print(__doc__)
         return 0 if arguments else BAD_INPUT_EXIT_CODE
     os.environ.setdefault("PYTHONUTF8", "1")  # or piped Japanese text raises on Windows
+    if arguments[0] == "chainer-mgpu":
+        arguments = ["-m", "chainer_mgpu", *arguments[1:]]
     try:
         if arguments[0] == "--download":
             download()

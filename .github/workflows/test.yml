@@ -29,10 +29,10 @@ jobs:
       - run: python run.py --setup test
       # OpenCV is named so that pip picks a release that fits this NumPy.
       - run: python run.py -m pip install "${{ matrix.numpy }}" opencv-python-headless
-      - run: python run.py -m chainer_mgpu doctor --devices cpu,cpu
+      - run: python run.py chainer-mgpu doctor --devices cpu,cpu
       - run: python run.py -m pytest
       - if: runner.os == 'Linux'
-        run: python run.py examples/ssd/train.py --devices cpu,cpu --iteration 20
+        run: python run.py chainer-mgpu train --devices cpu,cpu --iteration 20
       - if: runner.os == 'Windows'
         shell: cmd
         run: windows\train_ssd.bat --devices cpu,cpu --iteration 20

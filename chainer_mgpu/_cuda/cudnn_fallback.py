@@ -77,7 +77,7 @@ def _warn_of_refusal(error: Refused) -> None:
     cause = str(error).partition(" (")[0]  # without its details, Python shows each cause once
     warnings.warn(
         f"cuDNN refused a layer ({cause}), so that layer runs without it, more slowly. If training "
-        "is slow, run `python -m chainer_mgpu doctor`.",
+        "is slow, run `chainer-mgpu doctor`.",
         SlowPathWarning,
         stacklevel=1,
     )

@@ -1,1 +1,1 @@
-"""The measurements behind ``python -m chainer_mgpu bench``."""
+"""The measurements behind ``chainer-mgpu bench``."""

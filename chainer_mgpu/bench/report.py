@@ -47,7 +47,7 @@ def print_model(model: str, devices: list[Device], each: int | None, seconds: fl
     }
     speeds = [alone[name] or 0.0 for name in names]
     if not all(speeds):
-        print("  Try a smaller --batchsize, and `python -m chainer_mgpu doctor`.")
+        print("  Try a smaller --batchsize, and `chainer-mgpu doctor`.")
         return False
     if len(devices) == 1:
         return measure("ours", names, {}, speeds[0]) is not None

@@ -1,4 +1,4 @@
-"""``python -m chainer_mgpu bench``: the bus and the training speed of this machine."""
+"""``chainer-mgpu bench``: the bus and the training speed of this machine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``python -m chainer_mgpu run``: a Chainer script on several devices, with no edit."""
+"""``chainer-mgpu run``: a Chainer script on several devices, with no edit."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""``python -m chainer_mgpu doctor``: every check of this machine, and a proof on its devices."""
+"""``chainer-mgpu doctor``: every check of this machine, and a proof on its devices."""

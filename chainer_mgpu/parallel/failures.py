@@ -122,12 +122,12 @@ def _advice(error: BaseException) -> str:
         return (
             "The device is unusable until the program starts again; it resumes from the last "
             "checkpoint. If this repeats, set CUDA_LAUNCH_BLOCKING=1 to find the kernel, check "
-            "that labels are in range, and run `python -m chainer_mgpu doctor`."
+            "that labels are in range, and run `chainer-mgpu doctor`."
         )
     if cuda.cudnn_enabled and isinstance(error, cuda.libcudnn.CuDNNError):
         return (
             "cuDNN failed; start the program again to resume. If this repeats, try a smaller "
-            "micro_batch, and run `python -m chainer_mgpu doctor`. With the variable "
+            "micro_batch, and run `chainer-mgpu doctor`. With the variable "
             "CHAINER_CUDNN=0, training goes on without cuDNN, more slowly."
         )
     return (

@@ -1,4 +1,4 @@
-"""Nothing is checked at import: ``python -m chainer_mgpu doctor`` does that job."""
+"""Nothing is checked at import: ``chainer-mgpu doctor`` does that job."""
 
 
 def check() -> None:

@@ -15,4 +15,4 @@ def explain_no_gpu() -> str:
         for finding in check():
             if finding.status is Status.FAIL:
                 return f"{finding.text} {finding.fix}"
-    return "CUDA could not be started. Run `python -m chainer_mgpu doctor` to find out why."
+    return "CUDA could not be started. Run `chainer-mgpu doctor` to find out why."

@@ -71,4 +71,4 @@ class Problems:
 
 def _more(others: list[str], root: str) -> str:
     count = "1 more problem" if len(others) == 1 else f"{len(others):,} more problems"
-    return f'To list {count}, run: python -m chainer_mgpu check-data "{root}"'
+    return f'To list {count}, run: chainer-mgpu check-data "{root}"'

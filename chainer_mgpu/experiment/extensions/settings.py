@@ -139,7 +139,7 @@ class Settings(training.Extension):
         had_gpu, has_gpu = ("@cupy" in str(run.get("devices")) for run in (saved, now))
         if "devices" in self._defaulted and had_gpu and not has_gpu:
             raise InputError(
-                f"The run in {out} used a GPU, and now none is usable. Run `python -m chainer_mgpu "
+                f"The run in {out} used a GPU, and now none is usable. Run `chainer-mgpu "
                 "doctor` to find out why, or pass --devices cpu to go on without."
             )
 
