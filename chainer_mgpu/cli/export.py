@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if tile := loaded.settings.get("tile"):
         print(
             f"It was trained with --tile {tile}, so give it windows of {tile} x {tile} pixels, "
-            "not whole pictures. docs/deploying.rst shows how."
+            "not whole pictures."
         )
     if loaded.pixel_range:
         low, high = loaded.pixel_range

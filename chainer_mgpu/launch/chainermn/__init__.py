@@ -75,7 +75,7 @@ def fill(package: types.ModuleType) -> None:
 def refuse(name: str) -> NoReturn:
     raise InputError(
         f"{name} is not supported. This ChainerMN serves data-parallel training only, with the "
-        "whole model on every device. docs/scripts.rst lists its names."
+        "whole model on every device."
     )
 
 
