@@ -32,6 +32,7 @@ def _keep_dtype(file: str, names: str, edits: int) -> Repair:
 
 # Chainer needs these once it is repaired, so none may move without its repair.
 IMPORTED_FROM_THE_PACKAGE = (
+    "chainer_mgpu._cpu",
     "chainer_mgpu._cuda.channel_sums",
     "chainer_mgpu._cuda.checks",
     "chainer_mgpu._cuda.cudnn_fallback",
