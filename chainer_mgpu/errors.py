@@ -1,6 +1,6 @@
 """The errors and the warning of this package. Each message gives the cause and the fix."""
 
-BAD_INPUT_EXIT_CODE = 2  # as argparse; the Windows launcher never restarts after it
+BAD_INPUT_EXIT_CODE = 2  # as argparse; the Windows launcher stops if its first start gives it
 
 
 class MgpuError(Exception):

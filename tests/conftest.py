@@ -98,6 +98,14 @@ def kernel_choice(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    """A file that a test has broken for good is not waited for."""
+    from chainer_mgpu._runtime import files
+
+    monkeypatch.setattr(files, "DRIVE_SECONDS", 0.3)
+
+
+@pytest.fixture(autouse=True)
 def gpu_settings(request, monkeypatch):
     """A GPU test runs with kernels that repeat, and leaves no setting to the next test."""
     if not request.node.get_closest_marker("gpu"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -9,7 +10,7 @@ import shutil
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import chainer
 import filelock
@@ -24,6 +25,7 @@ from chainer_mgpu._runtime.files import (
 )
 from chainer_mgpu._runtime.messages import note
 from chainer_mgpu.checkpoint.storage.archive import write_npz
+from chainer_mgpu.checkpoint.storage.discovery import read_source
 from chainer_mgpu.errors import InputError
 
 SETTINGS = "settings.json"
@@ -51,6 +53,11 @@ def save_model(
 
     ``note``, such as the iteration and the score, becomes the archive's comment as JSON.
     """
+    with writing(Path(path)) as file:
+        write_model(file, link, note)
+
+
+def write_model(file: IO[bytes], link: chainer.Link, note: Mapping[str, Any] | None) -> None:
     serializer = chainer.serializers.DictionarySerializer()
     serializer.save(getattr(link, "link_to_save", link))
     arrays = {
@@ -58,8 +65,7 @@ def save_model(
         for key, array in serializer.target.items()
         if array.dtype != object  # a lazy parameter that no step has reached
     }
-    with writing(Path(path)) as file:
-        write_npz(file, arrays, json.dumps(note).encode() if note else b"")
+    write_npz(file, arrays, json.dumps(note).encode() if note else b"")
 
 
 def read_model_note(path: Path) -> dict[str, Any]:
@@ -84,13 +90,13 @@ def read_model_note(path: Path) -> dict[str, Any]:
 
 def set_aside(out: Path, names: Sequence[str], reason: str) -> None:
     """Moves those of the models that exist into a new folder, with a copy of the settings."""
-    names = [name for name in names if (out / name).is_file()]
+    names = [name for name in names if os.path.isfile(out / name)]
     if not names:
         return
     folders = (out / f"earlier_{number}" for number in itertools.count(1))
-    aside = next(folder for folder in folders if not folder.exists())
+    aside = next(folder for folder in folders if not any(folder.glob("*.npz")))
     try:
-        aside.mkdir()
+        aside.mkdir(exist_ok=True)
         if (out / SETTINGS).exists():
             shutil.copyfile(out / SETTINGS, aside / SETTINGS)
         for name in names:
@@ -121,7 +127,10 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
     """
     path = folder_of(result) / SETTINGS
     try:
-        settings = json.loads(path.read_bytes())  # finds the encoding, should an editor change it
+        content = path.read_bytes()
+        if not any(content):  # zeroed by a power cut
+            content = _settings_in_checkpoint(path.parent) or content
+        settings = json.loads(content)  # finds the encoding, should an editor change it
     except OSError as error:
         if any(path.parent.glob("*.ckpt")):
             raise InputError(
@@ -144,6 +153,14 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
                 f'{path} has no usable "{key}". Name the --out folder of a run on pictures.'
             )
     return settings
+
+
+def _settings_in_checkpoint(folder: Path) -> bytes | None:
+    with contextlib.suppress(InputError):
+        for state in (read_source(folder).extras or {})["extensions"]:
+            if state["identity"] == "Settings":
+                return state["extension"]["values"]["settings"].encode()
+    return None
 
 
 def task_of(result: str | os.PathLike[str]) -> str:

@@ -46,7 +46,7 @@ def run_command(command: Callable[[], int | None]) -> int:
 
 def _drop_undeliverable_output() -> None:
     """Python would try again as it exits, complain, and replace the exit code."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):  # pythonw.exe has neither
         try:
             stream.flush()
         except OSError:

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, on Windows and POSIX."""
+"""Files and folders that appear whole or not at all, and waits for a drive or a held file."""
 
 from __future__ import annotations
 
@@ -12,15 +12,62 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+from chainer_mgpu._runtime.messages import note, printable
 from chainer_mgpu.errors import InputError, RunError
 
+Result = TypeVar("Result")
+
 PARTIAL_SUFFIX = ".partial"
-RETRY_SECONDS = 20.0
+DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+DRIVE_SECONDS = 300.0  # for a file server to start again
+RETRY_SECONDS = 20.0  # for a scanner or a backup to let go of a file
 _RESULT_RETRY_SECONDS = 4.0  # training waits for a result, but not for a checkpoint
+_SECONDS_BEFORE_A_NOTE = 2.0
 _PAUSE_SECONDS = 0.1
 _LONGEST_NAME = 200  # bytes; with the suffix, a longer one may pass the limit of 255
+
+
+def patiently(
+    action: Callable[[], Result], patience: Callable[[OSError], float] = lambda _: DRIVE_SECONDS
+) -> Result:
+    """Call ``action`` again while a drive or a held file makes it fail, for some seconds."""
+    began, is_told = time.monotonic(), False
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            cause, waited = system_error(error), time.monotonic() - began
+            if cause is None or waited >= patience(cause):
+                raise
+            if waited >= _SECONDS_BEFORE_A_NOTE and not is_told:
+                is_told = True
+                where = printable(str(cause.filename or "a file"))
+                note(f"Waiting up to {patience(cause):g} s for {where}: {cause.strerror}.")
+        time.sleep(_PAUSE_SECONDS)
+
+
+def system_error(error: BaseException | None) -> OSError | None:
+    """The system's error that caused ``error``, if it is of a kind that may pass."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__
+    return None if error is None or error.errno in (None, *DISK_FULL) else error
+
+
+def is_drive_away(error: OSError) -> bool:
+    """Whether the file's whole folder is out of reach."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return False
+    return not os.path.isdir(os.path.dirname(error.filename) or ".")
+
+
+def patience_to_read(error: OSError) -> float:
+    if is_drive_away(error):
+        return DRIVE_SECONDS
+    if isinstance(error, FileNotFoundError):
+        return 2 * _PAUSE_SECONDS  # the drive may have come back this moment
+    return RETRY_SECONDS
 
 
 def partial_path(path: Path) -> Path:
@@ -90,7 +137,7 @@ def make_folder(path: str | os.PathLike[str], flag: str = "--out") -> Path:
 def write_error(path: Path, error: OSError) -> RunError:
     return RunError(
         f"{path} cannot be written: {error.strerror}. "
-        "Free some disk space, or close the program that has it open."
+        "Free some disk space, connect the drive, or close the program that has it open."
     )
 
 
@@ -100,6 +147,9 @@ def build_folder(folder: Path, write: Callable[[Path], object]) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     write(partial)
+    for path in filter(Path.is_file, partial.rglob("*")):  # or a power cut could leave zeros
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
     rename(partial, folder)
 
 

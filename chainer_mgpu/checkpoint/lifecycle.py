@@ -275,9 +275,9 @@ class Lifecycle:
             self._signals.close()
             self._folder.unlock()
 
-    @staticmethod
-    def _wait_for_writer(saver: Saver) -> None:
+    def _wait_for_writer(self, saver: Saver) -> None:
         is_failing = sys.exc_info()[1] is not None
+        self._folder.waits = not is_failing
         try:
             saver.writer.wait()
         except MgpuError as error:

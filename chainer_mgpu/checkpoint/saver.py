@@ -106,11 +106,11 @@ class Saver:
         saved = Saved(path, values, header, extras)
         keep = self._keep if unfinished is None else None  # a whole step must stay beside it
 
-        def write() -> list[str]:
+        def write() -> None:
             if faults := self._folder.find_not_finite(values):
                 raise diverged(iteration, faults)
             self._folder.write(saved)
-            return self._folder.prune(keep, protected)
+            self._folder.prune(keep, protected)
 
         self.writer.start(write)
 
@@ -144,8 +144,7 @@ class Saver:
     def flush(self) -> None:
         self._ranks.together("a save", self.writer.wait)
         if self._ranks.size > 1:  # all have the newest file now, so the one before can go
-            for problem in self._folder.prune(self._keep, self._protected):
-                warn(problem)
+            self._folder.prune(self._keep, self._protected)
 
     def check_metric(self) -> None:
         if self._metric is not None and self._best is None:

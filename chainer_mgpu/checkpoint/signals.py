@@ -12,6 +12,7 @@ from typing import Any
 from chainer_mgpu._runtime.session_end import SessionEnd, watch_session
 from chainer_mgpu._runtime.stop_signals import FROM_KEYS, all_signals, exit_code
 
+_STOPPING = b"\nStopping after this step. Press Ctrl-C again to exit at once.\n"
 _listening: list[StopSignals] = []
 
 
@@ -46,8 +47,9 @@ class StopSignals:
     def _handle(self, number: int, frame: object) -> None:
         if not self._first:
             self._first = number
-            with contextlib.suppress(OSError):  # print() is not reentrant
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit at once.\n")
+            if sys.__stderr__ is not None:  # with no console, 2 may be any file
+                with contextlib.suppress(OSError):  # print() is not reentrant
+                    os.write(2, _STOPPING)
         elif number in FROM_KEYS:  # launchers and shells pass the others on, so they come twice
             if hasattr(sys, "ps1"):  # a prompt or a notebook outlives the run
                 raise KeyboardInterrupt

@@ -309,8 +309,8 @@ class Run:
         """Runs the trainer and says where the results are."""
         out = make_folder(self.args.out)
         trainer.run(show_loop_exception_msg=False)
-        self._models.ensure_model(trainer)
-        self._log.draw(trainer)
+        self._models.finish(trainer)
+        self._log.finish(trainer)
         iteration = trainer.updater.iteration
         if self._models.is_out_of_patience and iteration < self._schedule.iteration:
             tell(describe_early_stop(iteration, self._models.key))

@@ -364,10 +364,7 @@ class TestHeldOpen:
 
     def test_an_old_file_is_deleted_once_it_is_free(self, tmp_path):
         Script().run(tmp_path, save_every=3, crash_at=3)
-        with (
-            (tmp_path / "checkpoint_iter_3.ckpt").open("rb"),
-            pytest.warns(MgpuWarning, match=r"iter_3.ckpt could not be deleted"),
-        ):
+        with (tmp_path / "checkpoint_iter_3.ckpt").open("rb"):
             Script().run(tmp_path, save_every=3, crash_at=6, keep=1)
         assert saved_iterations(tmp_path) == [3, 6]
         Script().run(tmp_path, keep=1)

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 
+from chainer_mgpu._runtime.files import replacing
 from chainer_mgpu.experiment.extensions import log
 from tests.classification.pictures import write_red_and_blue
 
@@ -19,7 +20,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     def plot(path, rows, keys):
-        path.write_bytes(b"plot")
+        with replacing(path) as file:
+            file.write(b"plot")
 
     with mock.patch.object(log, "_plot", side_effect=plot) as drawn:
         yield drawn

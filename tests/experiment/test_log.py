@@ -86,21 +86,27 @@ def test_a_csv_that_a_spreadsheet_holds_catches_up(tmp_path):
 
 def test_a_log_that_cannot_be_written_costs_no_training(pictures, tmp_path, capsys):
     (tmp_path / "out/log.csv").mkdir(parents=True)
-    assert train_to(3, pictures, tmp_path / "out") == 0
+    assert train_to(3, pictures, tmp_path / "out", "--val-interval", 1) == 0
     assert capsys.readouterr().err.count("log.csv cannot be written") == 1
 
 
 def read_events(folder, tag):
-    """A record is its length, a checksum, an Event and a checksum."""
+    """The steps, values and times that a viewer shows. A restart drops the steps from there on.
+
+    A record is its length, a checksum, an Event and a checksum.
+    """
     from tensorboardX.proto.event_pb2 import Event
 
     points = []
-    for path in folder.iterdir():
+    for path in sorted(folder.iterdir()):
         data = path.read_bytes()
-        while data:
+        while data.strip(b"\0"):
             (length,) = struct.unpack_from("<Q", data)
             event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-            points += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
+            if event.HasField("session_log"):
+                points = [point for point in points if point[0] < event.step]
+            values = [v.simple_value for v in event.summary.value if v.tag == tag]
+            points += [(event.step, value, event.wall_time) for value in values]
     return points
 
 
@@ -111,21 +117,40 @@ def test_tensorboard_has_each_step_once_after_a_kill(pictures, tmp_path):
     assert not (out / "tensorboard").exists()
     with at(4, events.kill):
         train_to(5, pictures, out, "--tensorboard", "--lr", 0.1)
+    (watched,) = (out / "tensorboard").iterdir()
+    content, before = watched.read_bytes(), read_events(out / "tensorboard", "main/loss")
     assert train_to(5, pictures, out, "--tensorboard") == 0
     logged = [(row["iteration"], pytest.approx(row["main/loss"])) for row in read_json(out / "log")]
-    assert read_events(out / "tensorboard", "main/loss") == logged
+    after = read_events(out / "tensorboard", "main/loss")
+    assert [point[:2] for point in after] == logged
+    assert after[:2] == before[:2]  # with their times
+    assert watched.read_bytes() == content
     events.assert_whole(out, 5)
 
 
-def test_tensorboard_catches_up_after_a_full_disk(tmp_path):
+def test_tensorboard_catches_up_after_a_failure_and_dates_those_rows_back(tmp_path):
+    log = [{**row, "elapsed_time": 100.0 * row["iteration"]} for row in rows(3)]
     file = tensorboard_log.TensorBoardLog(tmp_path)
-    file.update(rows(1))
-    full = mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    file.update(log[:1])
+    full = mock.patch("pathlib.Path.open", side_effect=OSError(errno.ENOSPC, "No space left"))
     with full, pytest.raises(RunError):
-        file.update(rows(2))
-    file.update(rows(3))
-    file.close()
-    assert [step for step, _ in read_events(tmp_path, "main/loss")] == [1, 2, 3]
+        file.update(log[:2])
+    file.update(log)
+    steps, _, times = zip(*read_events(tmp_path, "main/loss"), strict=True)
+    assert steps == (1, 2, 3)
+    assert times[2] - times[1] == pytest.approx(100, abs=5)
+
+
+def test_tensorboard_goes_on_after_a_power_cut_that_also_reset_the_clock(tmp_path):
+    file = tensorboard_log.TensorBoardLog(tmp_path)
+    file.update(rows(2))
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    file.update(rows(4))
+    path.write_bytes(whole.ljust(path.stat().st_size, b"\0"))
+    with mock.patch("time.time_ns", return_value=10**15):
+        tensorboard_log.TensorBoardLog(tmp_path).update(rows(5))
+    assert [point[0] for point in read_events(tmp_path, "main/loss")] == [1, 2, 3, 4, 5]
 
 
 def test_compare_ranks_runs_and_shows_only_the_flags_that_differ(pictures, tmp_path, capsys):

@@ -14,8 +14,9 @@ from collections.abc import Sequence, Sized
 from pathlib import Path
 
 SECONDS_BEFORE_RESTART = 15.0  # for the driver to come back after a reset
-# Success, bad input, and a stop that was asked for: Ctrl-C, SIGTERM, Ctrl-Break, a closed window.
-FINAL_EXIT_CODES = (0, 2, 130, 143, 149, 0xC000013A)
+# Success, and a stop that was asked for: Ctrl-C, SIGTERM, Ctrl-Break, a closed window.
+FINAL_EXIT_CODES = (0, 130, 143, 149, 0xC000013A)
+BAD_INPUT_EXIT_CODE = 2
 
 
 class ConsoleLog:
@@ -70,7 +71,9 @@ def supervise(
         log.write(f"This output is also written to {path}{os.linesep}")
         code = _run_logged(command, log)
         for restart in range(1, restarts + 1):
-            if code in FINAL_EXIT_CODES or interrupts:
+            # Input that was good at first is bad later while its drive is still away.
+            is_refused = code == BAD_INPUT_EXIT_CODE and restart == 1
+            if code in FINAL_EXIT_CODES or is_refused or interrupts:
                 break
             log.write(
                 f"{time.strftime('%Y-%m-%d %H:%M:%S')}: training ended with exit code {code}. "

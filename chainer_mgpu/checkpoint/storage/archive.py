@@ -7,6 +7,7 @@ ZIP's CRC-32 of each member covers everything that is loaded. See docs/checkpoin
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -108,7 +109,7 @@ def write(file: IO[bytes], saved: Saved) -> None:
     manifest = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "header": saved.header}
     text = json.dumps({**manifest, "values": values, "extras": saved.extras}, default=store)
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(MANIFEST, text)
+        archive.writestr(zipfile.ZipInfo(MANIFEST), text)  # undated: ZIP has no time before 1980
         _write_arrays(archive, arrays)
 
 
@@ -160,13 +161,13 @@ def fingerprint(path: Path) -> str:
 def _open(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         file = path.open("rb")
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the path.") from None
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist. Check the path.") from error
     except OSError as error:
         raise InputError(
             f"{path} cannot be opened: {error.strerror}. Check its permissions, and close any "
             "program that holds it."
-        ) from None
+        ) from error
     with file:
         if file.read(4) == b"\x89HDF":
             raise InputError(
@@ -180,9 +181,10 @@ def _open(path: Path) -> Iterator[zipfile.ZipFile]:
             raise
         except (OSError, *_PARSE_ERRORS) as error:
             cause = "it is empty" if os.fstat(file.fileno()).st_size == 0 else str(error)[:200]
+            is_bad_offset = getattr(error, "errno", None) == errno.EINVAL
             raise Damaged(
                 f"{path} is damaged, or is neither a checkpoint nor an .npz file ({cause})."
-            ) from None
+            ) from (None if is_bad_offset else error)
 
 
 def _is_checkpoint(archive: zipfile.ZipFile, path: Path) -> bool:

@@ -123,7 +123,9 @@ def _newest_whole(folder: Folder, ranks: Ranks) -> Saved | None:
 def _read_own(folder: Folder, iteration: int) -> Saved | str:
     """The file's content, or what is wrong with it."""
     try:
-        saved = archive.read(folder.file(iteration))
+        saved = files.patiently(
+            lambda: archive.read(folder.file(iteration)), files.patience_to_read
+        )
     except Damaged as error:
         return str(error)
     assert saved.header is not None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import itertools
 import os
 import re
@@ -53,12 +52,14 @@ class Folder:
 
     Attributes:
         find_not_finite: Returns the keys of a file's values that make it unfit to go on from.
+        waits: Whether a write waits for a drive that is away, or for a held file.
     """
 
     def __init__(self, path: Path, name: str, rank: int = 0, n_ranks: int = 1) -> None:
         self.path = path
         self.name = name
         self.find_not_finite: Callable[[dict[str, Any]], list[str]] = lambda values: []
+        self.waits = True
         self._rank = rank
         self._n_ranks = n_ranks
         self._lock: Lock | None = None
@@ -112,51 +113,43 @@ class Folder:
         """If the folder was deleted during the run, claim it anew. Returns whether it was."""
         if self._lock is None or os.path.exists(self._lock.path):
             return False
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = Lock(self._lock.path)
+        except OSError:  # it is the drive that has gone, and only a save has to wait for that
+            return False
         self.unlock()
-        self.lock()
+        self._lock = lock
         return True
 
     def write(self, saved: archive.Saved) -> None:
+        def attempt() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with files.writing_atomically(saved.path) as file:
+                archive.write(file, saved)
+
         try:
-            try:
-                self._write(saved)
-            except FileNotFoundError:  # the folder has been deleted
-                self.path.mkdir(parents=True, exist_ok=True)
-                self._write(saved)
+            files.patiently(attempt, lambda _: files.DRIVE_SECONDS if self.waits else 0)
         except OSError as error:
             raise self.write_error(saved.path, error) from error
 
-    @staticmethod
-    def _write(saved: archive.Saved) -> None:
-        with files.writing_atomically(saved.path) as file:
-            archive.write(file, saved)
-
     def write_error(self, path: Path, error: OSError) -> RunError:
-        if error.errno in (errno.ENOSPC, errno.EFBIG):
+        if error.errno in files.DISK_FULL:
             fix = "Free some space"
         else:
-            fix = "Make the folder writable, close any program that holds the file open,"
+            fix = "Check the drive and its permissions, close any program that holds the file open,"
         return RunError(
             f"{path} could not be written: {error.strerror}. Earlier checkpoints are untouched. "
             f"{fix} and start the run again."
         )
 
-    def prune(self, keep: int | None, protected: Collection[int]) -> list[str]:
-        """Delete all but the newest ``keep`` and ``protected``, and return what went wrong."""
-        if keep is None:
-            return []
-        problems = []
-        for iteration in self.iterations()[:-keep]:
-            if iteration in protected:
-                continue
-            try:
-                self.file(iteration).unlink(missing_ok=True)
-            except OSError as error:
-                problems.append(
-                    f"The old checkpoint {self.file(iteration)} could not be deleted: "
-                    f"{error.strerror}. This is tried again after the next save."
-                )
-        return problems
+    def prune(self, keep: int | None, protected: Collection[int]) -> None:
+        """Delete all but the newest ``keep`` and ``protected``. What is held goes next time."""
+        with contextlib.suppress(InputError):  # the drive has dropped out
+            for iteration in self.iterations()[:-keep] if keep else []:
+                if iteration not in protected:
+                    with contextlib.suppress(OSError):
+                        self.file(iteration).unlink()
 
     def remove_partial_files(self) -> None:
         for iteration in self.iterations(files.PARTIAL_SUFFIX):

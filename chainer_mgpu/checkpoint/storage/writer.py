@@ -5,25 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from chainer_mgpu._runtime.messages import warn
-
 
 class Writer:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._warnings: list[str] = []
 
     @property
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def start(self, job: Callable[[], list[str]]) -> None:
-        """Run ``job``, which returns warnings. Call :meth:`wait` first."""
+    def start(self, job: Callable[[], None]) -> None:
+        """Run ``job`` in a thread. Call :meth:`wait` first."""
 
         def work() -> None:
             try:
-                self._warnings = job()
+                job()
             except BaseException as error:
                 self._error = error
 
@@ -36,8 +33,5 @@ class Writer:
         while self._thread is not None and self._thread.is_alive():
             self._thread.join(0.1)  # on Windows, Ctrl-C cannot interrupt a wait without an end
         error, self._error = self._error, None
-        texts, self._warnings = self._warnings, []
         if error is not None:
             raise error
-        for text in texts:
-            warn(text)

@@ -16,9 +16,15 @@ from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu._runtime.spawn import pickled_size
 from chainer_mgpu.data.base import Examples
-from chainer_mgpu.data.prefetch.loader import load_here
 from chainer_mgpu.data.prefetch.loaders import DATASET, Loaders, default_loader_count, name_examples
-from chainer_mgpu.data.prefetch.sampling import Cursor, Draw, OrderSampler, Sampler
+from chainer_mgpu.data.prefetch.reader import Reader
+from chainer_mgpu.data.prefetch.sampling import (
+    Cursor,
+    Draw,
+    OrderSampler,
+    Sampler,
+    keeping_generators,
+)
 from chainer_mgpu.data.prefetch.skipping import Skipper
 from chainer_mgpu.errors import InputError
 
@@ -59,11 +65,12 @@ class PrefetchIterator(chainer.dataset.Iterator):
     _loaders: Loaders | None = None  # ``__del__`` also runs after a refused argument
     _peeked: list[Any] | Exception | None = None  # what loading the first of ``_ahead`` gave
     _is_peeked_at = False
+    _reader: Reader | None = None
     # ``serialize`` covers these. A checkpoint saves any other attribute that a subclass changes.
     _unsaved_attributes = (
         *("batch_size", "repeat", "shuffle", "n_workers", "is_new_epoch", "previous_epoch_detail"),
         *("_cursor", "_sampler", "_loaders", "_ahead", "_peeked", "_skipper", "order_sampler"),
-        *("n_prefetch", "dataset_timeout", "_batches_before_restart", "_is_peeked_at"),
+        *("n_prefetch", "dataset_timeout", "_batches_before_restart", "_is_peeked_at", "_reader"),
     )
 
     def __init__(
@@ -234,7 +241,10 @@ class PrefetchIterator(chainer.dataset.Iterator):
         return {**self.__dict__, **unloaded, "_sampler": sampler}
 
     def _load_here(self, draws: list[Draw]) -> list[Any]:
-        return self._skipper.clean(load_here(self.dataset, draws, self._skipper.n_substitutes))
+        if self._reader is None or self._reader.dataset is not self.dataset:
+            self._reader = Reader(self.dataset, self._skipper.n_substitutes)
+        with keeping_generators():
+            return self._skipper.clean([self._reader.read(*draw) for draw in draws])
 
     def _fetch(self, draws: list[Draw], after: Cursor) -> list[Any]:
         peeked, self._peeked = self._peeked, None

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from chainer_mgpu._runtime.messages import warn
-from chainer_mgpu.data.prefetch.loader import Unreadable
+from chainer_mgpu.data.prefetch.reader import Unreadable
 from chainer_mgpu.errors import InputError
 
 _SUBSTITUTES_TO_TRY = 20  # all of them fail only if most of the data is gone
@@ -18,7 +18,10 @@ def most_skipped(share: float, size: int) -> int:
 
 
 class Skipper:
-    """Takes :class:`Unreadable` out of batches. With ``substitutes``, batches keep their size."""
+    """Takes :class:`Unreadable` out of batches. With ``substitutes``, batches keep their size.
+
+    The limit holds for each pass over the data, so faults that pass do not add up.
+    """
 
     def __init__(self, share: float, size: int, substitutes: bool) -> None:
         if not isinstance(share, int | float) or not 0 <= share <= 0.5:
@@ -27,12 +30,17 @@ class Skipper:
             )
         self._limit = most_skipped(share, size)
         self._size = size
+        self._n_loaded = 0
         self._seen: set[int] = set()
+        self._told: set[int] = set()
         self.n_substitutes = _SUBSTITUTES_TO_TRY if substitutes and self._limit else 0
 
     def clean(self, loaded: list[Any]) -> list[Any]:
         batch = []
         for item in loaded:
+            if self._n_loaded % self._size == 0:
+                self._seen.clear()
+            self._n_loaded += 1
             if isinstance(item, Unreadable):
                 self._count(item)
                 batch += item.substitute
@@ -58,4 +66,6 @@ class Skipper:
                     f"and at most {self._limit} are skipped."
                 )
             self._seen.add(index)
-            warn(f"{message} Until then it is skipped.")
+            if index not in self._told:
+                self._told.add(index)
+                warn(f"{message} Until then it is skipped.")

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from chainer import training
 
 from chainer_mgpu._drawing.figures import drawing
-from chainer_mgpu._runtime.messages import warn
-from chainer_mgpu.errors import RunError
+from chainer_mgpu.experiment.extensions.later_writes import LaterWrites
 from chainer_mgpu.experiment.extensions.log_files import LogFile
 from chainer_mgpu.experiment.schedule import Schedule
 
@@ -24,7 +23,7 @@ class Log(training.extensions.LogReport):
 
     default_name = "LogReport"
     priority = training.PRIORITY_READER + 10
-    _unsaved_attributes = ("_files", "_n_drawn")
+    _unsaved_attributes = ("_files", "_later", "_n_drawn")
 
     def __init__(
         self, schedule: Schedule, plots: Mapping[str, Sequence[str]], files: Sequence[LogFile]
@@ -33,14 +32,14 @@ class Log(training.extensions.LogReport):
         self._schedule = schedule
         self._plots = plots
         self._files = files
+        self._later = LaterWrites()
         self._n_drawn = 0
 
     def _add_lr(self, row: dict[str, Any]) -> None:
         row["lr"] = self._schedule.lr_at(row["iteration"] - 1)
 
     def initialize(self, trainer: training.Trainer) -> None:
-        if self.log:  # the files may be in another folder, or ahead of the checkpoint
-            self._write()
+        self._write()  # the files may be in another folder, or ahead of the checkpoint
 
     def __call__(self, trainer: training.Trainer) -> None:
         super().__call__(trainer)
@@ -48,33 +47,26 @@ class Log(training.extensions.LogReport):
             self._write()
         has_grown = len(self.log) >= self._n_drawn * _GROWTH_TO_REDRAW
         if has_grown and self._schedule.is_time_to_validate(trainer):
-            self.draw(trainer)
+            self._draw(trainer)
 
-    def finalize(self) -> None:
-        for file in self._files:
-            file.close()
+    def finish(self, trainer: training.Trainer) -> None:
+        """After the run: bring the files and the plots up to date."""
+        self._write()
+        self._draw(trainer)
 
-    def draw(self, trainer: training.Trainer) -> None:
-        """Brings the plots up to date."""
+    def _draw(self, trainer: training.Trainer) -> None:
         for name, keys in self._plots.items():
             path = Path(trainer.out, name)
-            if self._n_drawn != len(self.log) or not path.exists():
-                with _going_on_after_failure():
+            is_stale = self._n_drawn != len(self.log) or name in self._later.owed
+            if is_stale or not os.path.exists(path):
+                with self._later.trying(name):
                     _plot(path, self.log, keys)
         self._n_drawn = len(self.log)
 
     def _write(self) -> None:
-        for file in self._files:
-            with _going_on_after_failure():
+        for file in self._files if self.log else ():
+            with self._later.trying(file):
                 file.update(self.log)
-
-
-@contextlib.contextmanager
-def _going_on_after_failure() -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:  # a file left open in a viewer must not end a long run
-        warn(str(error))
 
 
 def _plot(path: Path, log: Sequence[Mapping[str, float]], keys: Sequence[str]) -> None:

@@ -23,8 +23,6 @@ class LogFile(Protocol):
     def update(self, rows: Rows) -> None:
         """Takes the whole log, which only ever grows. Raises ``RunError``."""
 
-    def close(self) -> None: ...
-
 
 class _GrowingFile(abc.ABC):
     """Appends rows. A file that is not as this process left it is written again, whole."""
@@ -53,9 +51,6 @@ class _GrowingFile(abc.ABC):
         except OSError as error:
             raise files.write_error(self._path, error) from error
         self._n_rows = len(rows)
-
-    def close(self) -> None:  # noqa: B027
-        """The file is open only while it is written."""
 
     def _append(self, rows: Rows) -> bool:
         if not self._path.exists() or self._path.stat().st_size != self._size:

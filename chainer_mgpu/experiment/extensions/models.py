@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 import chainer
+import numpy as np
 from chainer import training
 
 from chainer_mgpu._results import outputs
-from chainer_mgpu._runtime.messages import warn
-from chainer_mgpu._runtime.serializing import optional_json
+from chainer_mgpu._runtime import files
+from chainer_mgpu._runtime.serializing import optional, optional_json
 from chainer_mgpu.checkpoint import Checkpointer
 from chainer_mgpu.checkpoint.state import finite, links
-from chainer_mgpu.errors import RunError
+from chainer_mgpu.checkpoint.storage import archive
+from chainer_mgpu.experiment.extensions.later_writes import LaterWrites
 from chainer_mgpu.experiment.schedule import Schedule
 
 
@@ -22,7 +26,8 @@ class Models(training.Extension):
     """Writes ``model.npz`` at each validation, and ``best_model.npz`` when ``key`` is highest.
 
     The file holds its own score, as a kill can leave it ahead of the checkpoint. ``best`` follows
-    the checkpoint instead, so that a resumed run loses patience when an unbroken one would.
+    the checkpoint instead, so that a resumed run loses patience when an unbroken one would. A best
+    model that cannot be written waits in memory, and in checkpoints, until it can.
 
     Args:
         validation: Marks the validation set. Only scores with the same mark compete.
@@ -45,7 +50,8 @@ class Models(training.Extension):
         self.best_written: dict[str, Any] | None = None
         self._link = link
         self._finite_check = finite.FiniteCheck({"": link})
-        self._is_model_current = True
+        self._later = LaterWrites()
+        self._unwritten: tuple[dict[str, Any], bytes] | None = None  # a note, and its file
         self._schedule = schedule
         self._validation = validation
         self._saved_validation: str | None = None
@@ -69,7 +75,7 @@ class Models(training.Extension):
         else:
             is_other_set = self._saved_validation != self._validation
         if is_other_set or (self.best is not None and self.best["key"] != self.key):
-            self.best, self._waited = None, 0
+            self.best, self._unwritten, self._waited = None, None, 0
         self._saved_validation = self._validation
 
     def initialize(self, trainer: training.Trainer) -> None:
@@ -77,13 +83,15 @@ class Models(training.Extension):
         if not self._writes:
             return
         path = Path(trainer.out, outputs.BEST_MODEL)
+        if path.exists() and _is_damaged(path):
+            outputs.set_aside(path.parent, [path.name], "found a best model that is damaged")
         note = outputs.read_model_note(path)
         if (note.get("key"), note.get("validation")) == (self.key, self._validation):
             self.best_written = note
         elif path.exists() and not note:
             self.best_written = self.best
         if self.is_finished(trainer):
-            self._write(trainer, outputs.MODEL, self._note(trainer))
+            self._write_model(trainer, self._note(trainer))
 
     def __call__(self, trainer: training.Trainer) -> None:
         self._refuse_divergence(trainer)
@@ -97,21 +105,26 @@ class Models(training.Extension):
             self._waited += 1
         if not self._writes:
             return
-        try:
-            self._write_if_best(trainer, note, score)
-        except RunError as error:  # a file left open in a viewer must not end a long run
-            warn(str(error))
-        try:
-            self._is_model_current = False
-            self._write(trainer, outputs.MODEL, note)
-        except RunError as error:
-            warn(str(error))
+        out = Path(trainer.out)
+        if os.path.isdir(out) and not os.path.exists(out / outputs.BEST_MODEL):
+            self.best_written = None  # it was deleted, and not its drive away
+        if _beats(score, self._unwritten[0] if self._unwritten else self.best_written):
+            file = io.BytesIO()
+            outputs.write_model(file, self._link, note)
+            self._unwritten = note, file.getvalue()
+        with self._later.trying(outputs.BEST_MODEL):
+            self._write_best(out)
+        with self._later.trying(outputs.MODEL):
+            self._write_model(trainer, note)
 
-    def ensure_model(self, trainer: training.Trainer) -> None:
-        """After the run, with its checkpoint safe: write ``model.npz`` if that failed, or raise."""
-        is_there = self._is_model_current and Path(trainer.out, outputs.MODEL).exists()
-        if self._writes and not is_there:
-            self._write(trainer, outputs.MODEL, self._note(trainer))
+    def finish(self, trainer: training.Trainer) -> None:
+        """After the run, with its checkpoint safe: write the models that failed, or raise."""
+        if not self._writes:
+            return
+        out = Path(trainer.out)
+        files.patiently(lambda: self._write_best(out))
+        if outputs.MODEL in self._later.owed or not os.path.exists(out / outputs.MODEL):
+            files.patiently(lambda: self._write_model(trainer, self._note(trainer)))
 
     def _refuse_divergence(self, trainer: training.Trainer) -> None:
         faults = self._finite_check.faults(links.list_values(self._link))
@@ -122,24 +135,23 @@ class Models(training.Extension):
         if faults:
             raise finite.diverged(trainer.updater.iteration, faults)
 
-    def _write_if_best(self, trainer: training.Trainer, note: dict[str, Any], score: float) -> None:
-        if not Path(trainer.out, outputs.BEST_MODEL).exists():
-            self.best_written = None
-        if not _beats(score, self.best_written):
+    def _write_best(self, out: Path) -> None:
+        if self._unwritten is None:
             return
-        out = Path(trainer.out)
-        if not outputs.read_model_note(out / outputs.BEST_MODEL):
-            # It may be ahead of the checkpoint, and better than that one knows.
-            outputs.set_aside(out, [outputs.BEST_MODEL], "found a best model with no score in it")
-        elif self.best_written is None:
-            outputs.set_aside(out, [outputs.BEST_MODEL], "has another validation set or score")
-        self._write(trainer, outputs.BEST_MODEL, note)
-        self.best_written = note
+        note, content = self._unwritten
+        path = out / outputs.BEST_MODEL
+        if _beats(note["score"], self.best_written):  # after a kill, the file may be ahead
+            if not outputs.read_model_note(path):  # so may this one, and no one knows its score
+                outputs.set_aside(out, [path.name], "found a best model with no score in it")
+            elif self.best_written is None:
+                outputs.set_aside(out, [path.name], "has another validation set or score")
+            with files.writing(path) as file:
+                file.write(content)
+            self.best_written = note
+        self._unwritten = None
 
-    def _write(self, trainer: training.Trainer, name: str, note: dict[str, Any]) -> None:
-        outputs.save_model(Path(trainer.out, name), self._link, note)
-        if name == outputs.MODEL:
-            self._is_model_current = True
+    def _write_model(self, trainer: training.Trainer, note: dict[str, Any]) -> None:
+        outputs.save_model(Path(trainer.out, outputs.MODEL), self._link, note)
 
     def _note(self, trainer: training.Trainer, score: float = math.nan) -> dict[str, Any]:
         note: dict[str, Any] = {"iteration": int(trainer.updater.iteration)}
@@ -155,8 +167,21 @@ class Models(training.Extension):
         self._score_thresh = optional_json(serializer, "score_thresh", self._score_thresh)
         if isinstance(serializer, chainer.Deserializer):
             self._saved_validation = optional_json(serializer, "validation", None)
-        else:
-            optional_json(serializer, "validation", self._validation)
+            note = optional_json(serializer, "unwritten", None)
+            self._unwritten = note and (note, optional(serializer, "file", None).tobytes())
+            return
+        optional_json(serializer, "validation", self._validation)
+        if self._unwritten is not None:
+            optional_json(serializer, "unwritten", self._unwritten[0])
+            optional(serializer, "file", np.frombuffer(self._unwritten[1], np.uint8))
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        files.patiently(lambda: archive.read(path), files.patience_to_read)
+    except archive.Damaged:
+        return True
+    return False
 
 
 def _has_other_data(trainer: training.Trainer) -> bool:

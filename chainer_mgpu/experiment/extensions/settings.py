@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import chainer
 from chainer import training
 
 from chainer_mgpu._results import outputs
-from chainer_mgpu._runtime.files import write_json
+from chainer_mgpu._runtime.files import patiently, write_json
 from chainer_mgpu._runtime.messages import join_few, quote, shorten, warn
 from chainer_mgpu._runtime.serializing import optional_json
-from chainer_mgpu.errors import InputError, RunError
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.experiment.extensions.later_writes import LaterWrites
 from chainer_mgpu.experiment.flags.advice import fine_tuning_command
 from chainer_mgpu.experiment.flags.remembering import Sources, spell
 from chainer_mgpu.experiment.inventory import Inventory
@@ -57,6 +59,7 @@ class Settings(training.Extension):
         self._inventory = inventory
         self._is_finished = is_finished
         self._writes = writes
+        self._later = LaterWrites()
         self._has_trained = False
 
     def refuse_other_shapes(self, saved: Mapping[str, Any], out: str) -> None:
@@ -76,13 +79,11 @@ class Settings(training.Extension):
     def __call__(self, trainer: training.Trainer) -> None:
         out = Path(trainer.out)
         if self._writes and not self._has_trained:
-            self._set_other_models_aside(out)
-            self._write(out)
-        elif self._writes and not (out / outputs.SETTINGS).exists():
-            try:
+            patiently(lambda: self._set_other_models_aside(out))
+            patiently(lambda: self._write(out))
+        elif self._writes and not os.path.exists(out / outputs.SETTINGS):
+            with self._later.trying(outputs.SETTINGS):  # the folder is deleted, or its drive away
                 self._write(out)
-            except RunError as error:  # the folder may still be being deleted
-                warn(str(error))
         self._has_trained = True
 
     def _write(self, out: Path) -> None:
