@@ -43,7 +43,7 @@ ROWS = {
         "epochs failures model sharding",
     ],
     "chainer_mgpu.data": [
-        "classification detection json_lines picture_files prefetch readiness selection",
+        "classification detection history json_lines picture_files prefetch readiness selection",
         "base formats line_index",
         "files",
     ],

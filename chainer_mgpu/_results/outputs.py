@@ -32,7 +32,6 @@ SETTINGS = "settings.json"
 MODEL = "model.npz"
 BEST_MODEL = "best_model.npz"
 LOG = "log"
-EXAMPLES = "examples.json"
 GENERATED_DATA = "generated-data"
 _IS_VALID: dict[str, Callable[[Any], bool]] = {  # people edit these, to rename or to move things
     "data": lambda value: isinstance(value, str | None),

@@ -1,4 +1,4 @@
-"""Paths as they stand in files that are sent to others: with nothing of the user's own folders."""
+"""What a file that is sent to others says of the model and the data. It has no absolute path."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu.data.base import Pictures
+from chainer_mgpu.data.history import History, mark_pictures
+
 
 def fit_to_share(about: Mapping[str, Any] | None) -> dict[str, Any]:
     """Of an absolute path only the name is kept, and for the model its folder's too."""
@@ -14,6 +18,20 @@ def fit_to_share(about: Mapping[str, Any] | None) -> dict[str, Any]:
     for key, value in facts.items():
         if isinstance(value, str | os.PathLike):
             facts[key] = _last_parts(value, 2 if key == "model" else 1)
+    return facts
+
+
+def describe_scoring(about: Mapping[str, Any] | None, dataset: Any) -> dict[str, Any]:
+    """:func:`fit_to_share`, with a caution if the ``"model"`` was trained on some of the data."""
+    facts = fit_to_share(about)
+    if about and "model" in about and isinstance(dataset, Pictures):
+        trained = History.read(Path(str(about["model"])).parent).trained
+        if trained and (count := sum(mark in trained for mark in mark_pictures([dataset]))):
+            facts["caution"] = (
+                f"The model was trained on {count:,} of these {len(dataset):,} pictures, so its "
+                "scores are too high for new ones."
+            )
+            warn(facts["caution"])
     return facts
 
 

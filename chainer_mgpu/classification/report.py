@@ -11,7 +11,7 @@ import numpy as np
 from chainer_mgpu._drawing.tables import score_text
 from chainer_mgpu._runtime.files import write_json
 from chainer_mgpu._scoring.page import REPORT, Page, remove_earlier_plot, shrink
-from chainer_mgpu._scoring.sharing import fit_to_share, picture_namer
+from chainer_mgpu._scoring.sharing import describe_scoring, picture_namer
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, ThresholdScores
 from chainer_mgpu.classification.metrics import Scores, log_softmax
 from chainer_mgpu.classification.plots import plot_confusion, plot_roc
@@ -36,7 +36,7 @@ def write_report(
         dataset: The ``ClassificationDataset`` that was scored.
         about: What the page and the JSON say first, such as the model and the data.
     """
-    name_of, about = picture_namer(dataset, about), fit_to_share(about)
+    name_of, about = picture_namer(dataset, about), describe_scoring(about, dataset)
     probabilities = np.exp(log_softmax(scores.logits))
     rows, labels = np.nonzero(probabilities >= THRESHOLDS[0])
     is_right = scores.labels[rows] == labels

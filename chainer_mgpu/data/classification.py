@@ -9,6 +9,7 @@ import numpy as np
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.base import Dataset, to_img
 from chainer_mgpu.data.files import images
+from chainer_mgpu.data.files.contents import find_equal_files, group_equal, mark_of
 from chainer_mgpu.data.files.depth import PixelRange, check_range
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import Splits, apply_stated, split_tags, usual_split
@@ -59,6 +60,7 @@ class ClassificationDataset(Dataset):
             raise InputError(f"{tree.name}: no image can be read. {problems.notes[-1]}")
         problems.tell(tree.name)
         self.label_names = source.label_names
+        self.made_side = source.splits.made_side(split)
         self.labels = source.labels[indices]
         self._paths = [source.items[i].path for i in indices]
         self._pixels = None if source.pixels is None else source.pixels[indices]
@@ -106,7 +108,13 @@ class ClassificationSource:
             keys = [f"{item.name}/{name_key(item.path)}" for item in self.items]
         else:
             keys = [str(i) for i in range(len(self.items))]
-        self.splits = Splits([item.tags for item in self.items], keys, self.labels.tolist())
+        tags = [item.tags for item in self.items]
+        self.splits = Splits(tags, keys, self._find_equal, self.labels.tolist())
+
+    def _find_equal(self, indices: list[int]) -> list[list[int]]:
+        if self.pixels is None:
+            return find_equal_files([self.items[i].path for i in indices])
+        return group_equal(mark_of(self.pixels[i].tobytes()) for i in indices)
 
     def readable(self, indices: list[int]) -> list[int]:
         """Leave out the files whose header shows them to be no image."""

@@ -10,6 +10,7 @@ import numpy as np
 from chainer_mgpu._runtime.messages import join_few, printable, quote
 from chainer_mgpu.data.base import Dataset, to_img
 from chainer_mgpu.data.files import images
+from chainer_mgpu.data.files.contents import find_equal_files
 from chainer_mgpu.data.files.depth import PixelRange, check_range
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import Splits, apply_stated, split_of
@@ -74,6 +75,7 @@ class DetectionDataset(Dataset):
             raise InputError(f"{tree.name}: no image can be read. {problems.notes[-1]}")
         problems.tell(tree.name)
         self.label_names = source.label_names
+        self.made_side = source.splits.made_side(split)
         self._paths = [source.records[i].image for i in loaded]
         self._sizes = np.array([source.sizes[i] for i in loaded])
         # A few large arrays reach the loaders far faster than three for each image.
@@ -152,7 +154,10 @@ class DetectionSource:
                 "holds both the images and their labels."
             )
         keys = [name_key(record.image) for record in self.records]
-        self.splits = Splits([record.tags for record in self.records], keys)
+        self.splits = Splits([record.tags for record in self.records], keys, self._find_equal)
+
+    def _find_equal(self, indices: list[int]) -> list[list[int]]:
+        return find_equal_files([self.records[i].image for i in indices])
 
     def load(self, indices: list[int], exif_boxes: str = "auto") -> dict[int, Annotation]:
         """Check each record against its image's header, and leave out unreadable images."""

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import hashlib
 import os
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from chainer_mgpu._runtime.messages import join_few, printable, quote
 from chainer_mgpu.data.base import BoxedPictures
+from chainer_mgpu.data.files.contents import find_equal_files
 from chainer_mgpu.data.files.copies import find_originals
 from chainer_mgpu.data.files.depth import extremes
 from chainer_mgpu.data.files.images import has_image_extension, read_deep_values, read_header
 from chainer_mgpu.data.files.problems import Problems
-from chainer_mgpu.data.files.text import reading
 from chainer_mgpu.data.files.tree import name_key
 from chainer_mgpu.errors import InputError
 
@@ -25,7 +23,6 @@ SMALLEST_SIDE = 10  # pixels at the network's input; its finest grid has cells o
 _MOST_SMALL_SHARE = 0.25
 _DEPTHS_SAMPLED = 32
 _FEWEST_LEVELS = 65  # of 256; 14 bits of 16 fill 64
-_SAMPLE_BYTES = 4096
 
 
 def check_for_training(
@@ -144,14 +141,14 @@ def _paths(dataset: Any) -> list[str]:
 
 
 def _note_shared_pictures(train: list[str], val: list[str], problems: Problems) -> None:
-    harm = "Validation scores will be too high."
     same = _same_files(train, val)
     if same:
         copy, original = map(printable, min(same.items()))
         example = copy if copy == original else f"{copy}, which is {original}"
         problems.note(
             f"{len(same):,} of the {len(val):,} validation pictures are also trained on, such as "
-            f"{example}. {harm} Keep each picture in one split."
+            f"{example}. Scores on them are too high, so a new run leaves them out if it has "
+            "others. Keep each picture in one split."
         )
     photos = find_originals([_name(path) for path in (*train, *val)])
     originals = {photos[_name(path)]: path for path in train if _name(path) in photos}
@@ -160,8 +157,8 @@ def _note_shared_pictures(train: list[str], val: list[str], problems: Problems) 
         problems.note(
             f"By their names, {len(copies):,} of the {len(val):,} validation pictures are copies "
             f"of photos that are trained on, such as {printable(copies[0])} and "
-            f"{printable(originals[photos[_name(copies[0])]])}. If so: {harm} Keep the copies of "
-            "a photo in one split."
+            f"{printable(originals[photos[_name(copies[0])]])}. If so, the scores will be too "
+            "high. Keep the copies of a photo in one split."
         )
 
 
@@ -169,36 +166,10 @@ def _name(path: str) -> str:
     return name_key(os.path.basename(path))
 
 
-def _same_files(train: Sequence[str], val: Sequence[str]) -> dict[str, str]:
+def _same_files(train: list[str], val: list[str]) -> dict[str, str]:
     """For each file of ``val`` that has one, a file of ``train`` with the same bytes."""
-    # Each test is dearer than the one before, and sees only the files that passed it.
-    marks: dict[str, Any] = {}
-    for mark_of in (_size, _digest_of_middle, _digest):
-        marks = {path: (marks.get(path), mark_of(path)) for path in {*train, *val}}
-        shared = {marks[path] for path in train} & {marks[path] for path in val}
-        train, val = ([path for path in side if marks[path] in shared] for side in (train, val))
-    originals = {marks[path]: path for path in train}
-    return {path: originals[marks[path]] for path in val}
-
-
-def _size(path: str) -> int:
-    with reading(printable(path)):
-        return os.path.getsize(path)
-
-
-def _digest_of_middle(path: str) -> bytes:
-    with reading(printable(path)), open(path, "rb") as file:
-        file.seek(os.fstat(file.fileno()).st_size // 2)
-        return _hash([file.read(_SAMPLE_BYTES)])
-
-
-def _digest(path: str) -> bytes:
-    with reading(printable(path)), open(path, "rb") as file:
-        return _hash(iter(lambda: file.read(2**20), b""))
-
-
-def _hash(chunks: Iterable[bytes]) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.digest()
+    same: dict[str, str] = {}
+    for first, *others in map(sorted, find_equal_files(train + val)):
+        if first < len(train):
+            same |= {val[i - len(train)]: train[first] for i in others if i >= len(train)}
+    return same

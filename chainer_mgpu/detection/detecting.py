@@ -93,14 +93,16 @@ def _detect_in_windows(
     in_a_window = None
     if max_candidates is not None:
         in_a_window = max(max_candidates // len(corners), _FEWEST_CANDIDATES)
-    parts = []
+    seen = []
     for first in range(0, len(corners), at_once):
         batch = corners[first : first + at_once]
         windows = [tiles.cut(pixels, corner, tile, fill).transpose(2, 0, 1) for corner in batch]
         for corner, found in zip(batch, _detect_whole(model, windows, in_a_window), strict=True):
-            bbox = found.bbox + np.tile(corner, 2).astype(np.float32)
-            own = tiles.belongs_to_window(bbox, corner, tile, shape)
-            parts.append(found._replace(bbox=bbox).select(own))
+            seen.append(found._replace(bbox=found.bbox + np.tile(corner, 2).astype(np.float32)))
+    parts, completed = [], tiles.complete_cut_boxes(seen, corners, tile)
+    for corner, found, bbox in zip(corners, seen, completed, strict=True):
+        own = tiles.belongs_to_window(found.bbox, corner, tile, shape)
+        parts.append(found._replace(bbox=bbox).select(own))
     found = Detections(*map(np.concatenate, zip(*parts, strict=True)))
     found = found.select(np.argsort(found.label, kind="stable"))
     if model.nms_thresh is None:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
+
+from chainer_mgpu.detection.boxes import iou_matrix
 
 OVERLAP = 0.25  # of a window's side, at least
 LARGEST_OBJECT = 0.4  # of a window's side; the parts of a larger one may not merge
 _MARGIN = 0.1  # of a window's side: a box centred nearer to an inner edge is the neighbour's
+_AT_THE_EDGE = 0.03  # of a window's side: a box that ends nearer to an edge may be cut by it
+_SAME_OBJECT = 0.5  # the IoU of two windows' boxes, within what both windows show
 _ON_AN_OBJECT = 0.75  # the share of training windows
 
 
@@ -45,6 +50,41 @@ def belongs_to_window(
     high = np.where(end < shape, end - _MARGIN * tile, shape)
     center = (bbox[:, :2] + bbox[:, 2:]) / 2
     return ((low <= center) & (center <= high)).all(axis=1)
+
+
+def complete_cut_boxes(
+    found: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    corners: Sequence[tuple[int, int]],
+    tile: int,
+) -> list[np.ndarray]:
+    """Each window's boxes, where a side that its edge cuts reaches as far as a neighbour sees it.
+
+    ``found`` has ``(bbox, label, score)`` for each window, in the picture's pixels. The parts of an
+    object thus become equal boxes, of which suppression keeps one.
+    """
+    windows = np.hstack((corners, np.add(corners, tile))).astype(np.float32)
+    outwards = np.array([-1, -1, 1, 1])
+    completed = [bbox.copy() for bbox, _, _ in found]
+    for window, (bbox, label, _), whole in zip(windows, found, completed, strict=True):
+        is_cut = (window - bbox) * outwards < _AT_THE_EDGE * tile
+        for other in np.flatnonzero((abs(windows - window) < tile).all(axis=1)).tolist():
+            sides = is_cut & ((windows[other] - window) * outwards > 0)
+            rows = np.flatnonzero(sides.any(axis=1))
+            theirs, their_label, their_score = found[other]
+            if not len(rows) or not len(theirs):
+                continue
+            low = np.tile(np.maximum(window[:2], windows[other, :2]), 2)
+            high = np.tile(np.minimum(window[2:], windows[other, 2:]), 2)
+            agree = iou_matrix(bbox[rows].clip(low, high), theirs.clip(low, high)) >= _SAME_OBJECT
+            agree &= label[rows, None] == their_label
+            best = theirs[(agree * their_score).argmax(axis=1)]
+            grows = (
+                sides[rows]
+                & agree.any(axis=1, keepdims=True)
+                & ((best - whole[rows]) * outwards > 0)
+            )
+            whole[rows] = np.where(grows, best, whole[rows])
+    return completed
 
 
 def draw_window(

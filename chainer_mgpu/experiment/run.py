@@ -89,7 +89,9 @@ class Run:
         self.saved_settings = outputs.settings_if_any(self._resumed) if self._resumed else {}
         # Ranks start again from zero if their first save was cut short.
         self.has_weights = self._resumed is not None and self._ranks.size == 1
-        self._inventory = Inventory(self._resumed)
+        source = getattr(args, "pretrained", None)
+        pretrained = outputs.folder_of(source) if source and remembering.is_a_path(source) else None
+        self._inventory = Inventory(self._resumed, pretrained)
         self._n_validation = 0
 
         self.updater_options = {
@@ -128,12 +130,11 @@ class Run:
     def track_data(self, train: Any, val: Any) -> tuple[Any, Any]:
         """Lists the examples of two data sets that have just been opened, and returns those to use.
 
-        A resumed run then says what has changed, notices any change of the validation set and not
-        only one of its size, and stays exact after a picture has gone bad.
+        A resumed run then says what has changed, keeps each example in its split, and stays exact
+        after pictures were renamed or have gone bad. No picture that was trained on validates.
         """
         data = self.args.data or Path(self.args.out, outputs.GENERATED_DATA)
-        train, val = self._inventory.track(data, train=train, val=val)
-        return train, val
+        return self._inventory.track(data, train, val)
 
     def train_iterator(
         self, dataset: Examples, balance: Sequence[int] | None = None
@@ -223,7 +224,7 @@ class Run:
             link,
             best,
             schedule,
-            validation=self._inventory.mark_of("val") or f"{self._n_validation} examples",
+            validation=self._inventory.validation or f"{self._n_validation} examples",
             patience=patience,
             writes=self.is_main,
         )

@@ -18,6 +18,7 @@ from chainer_mgpu.data.classification import ClassificationDataset
 from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.data.readiness import check_for_training
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.experiment.inventory import is_data_of, open_to_score
 from chainer_mgpu.inference.classifier import TrainedClassifier
 from chainer_mgpu.parallel import ParallelUpdater
 from chainer_mgpu.tasks import trainable
@@ -60,11 +61,12 @@ class Classifier(trainable.Scorable, TrainedClassifier):
     def _score(self, args: argparse.Namespace, devices: list[Any]) -> tuple[Path, str]:
         own_data = experiment.find_data(self.path)
         root = args.data or own_data
-        is_own_data = Path(root).resolve() == Path(own_data).resolve()
-        split = args.split or (self.settings.get("val_split", "val") if is_own_data else "all")
-        dataset = ClassificationDataset(
-            root, None if split == "all" else split, pixel_range=self.pixel_range
-        )
+        open_split = functools.partial(ClassificationDataset, root, pixel_range=self.pixel_range)
+        run, split = self.path.parent, args.split or self.settings.get("val_split", "val")
+        is_elsewhere = Path(root).resolve() != Path(own_data).resolve()
+        if not args.split and is_elsewhere and not is_data_of(run, root, open_split(None)):
+            split = "all"
+        dataset = open_to_score(run, self.settings, root, split, open_split)
         examples = classification.ResizedDataset(
             dataset, self.settings["size"], label_names=self.label_names
         )

@@ -15,6 +15,7 @@ from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.data.readiness import check_for_training
 from chainer_mgpu.detection.models import MODELS
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.experiment.inventory import open_to_score
 from chainer_mgpu.inference.detector import TrainedDetector
 from chainer_mgpu.parallel import ParallelUpdater
 from chainer_mgpu.tasks import trainable
@@ -56,9 +57,10 @@ class Detector(trainable.Scorable, TrainedDetector):
         root = args.data or experiment.find_data(self.path)
         split = args.split or settings["val_split"]
         exif_boxes = getattr(args, "exif_boxes", None) or settings.get("exif_boxes", "auto")
-        dataset = detection.open_split(
-            root, None if split == "all" else split, exif_boxes, self.pixel_range
+        open_split = functools.partial(
+            detection.open_split, root, exif_boxes=exif_boxes, pixel_range=self.pixel_range
         )
+        dataset = open_to_score(self.path.parent, settings, root, split, open_split)
         examples = detection.ValidationSet(dataset, self.label_names)
         out = self._start_scoring(args.out, root, split, len(examples))
 

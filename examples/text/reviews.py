@@ -5,6 +5,7 @@ import json
 import random
 import unicodedata
 import warnings
+import zlib
 
 import numpy as np
 
@@ -63,11 +64,14 @@ class Reviews:
 
 
 def load(path, val_path, *options, alphabet=None):
-    """(train, val, alphabet, label_names). With no `val_path`, a fixed tenth validates."""
+    """(train, val, alphabet, label_names). With no `val_path`, about a tenth validates."""
     train, val = Reviews(path, *options), Reviews(val_path or path, *options)
     if val_path is None:
-        order = np.random.RandomState(0).permutation(len(train))
-        val.rows, train.rows = np.split(order, [-(-len(order) // 10)])
+        # A record decides its own side, so new ones move no old one, and equal ones stay together.
+        records = (json.dumps(train.read(i)).encode() for i in range(len(train)))
+        draws = np.fromiter(map(zlib.crc32, records), np.int64)
+        is_val = draws <= max(draws.min(), 2**32 // 10)
+        val.rows, train.rows = np.flatnonzero(is_val), np.flatnonzero(~is_val)
     common, names = train.survey()
     alphabet = alphabet or common
     label_names = sorted(names | val.survey()[1])

@@ -1,6 +1,9 @@
 """Windows of large pictures, default boxes that fit the data, and flips and turns."""
 
+import itertools
+
 import chainer
+import cv2
 import numpy as np
 import pytest
 from chainercv.utils import bbox_iou
@@ -58,6 +61,27 @@ def test_an_object_anywhere_is_found_once_and_whole(height, width, down, across)
     img[:, top : top + 12, left : left + 12] = 255
     (found,) = detection.detect(FindsWhite(), [img])
     assert found.bbox.tolist() == [[top, left, top + 12, left + 12]]
+
+
+class FindsWhiteSpots(FindsWhite):
+    """It sees several, and gives small parts a high score too."""
+
+    def predict(self, imgs):
+        stats = [cv2.connectedComponentsWithStats(np.uint8(img[0] == 255))[2][1:] for img in imgs]
+        bboxes = [np.float32(np.hstack((s[:, 1::-1], s[:, 1::-1] + s[:, [3, 2]]))) for s in stats]
+        labels = [np.zeros(len(bbox), np.int32) for bbox in bboxes]
+        return bboxes, labels, [np.float32(1 / s[:, 4]) for s in stats]
+
+
+@pytest.mark.parametrize(("height", "width"), [(25, 25), (10, 40), (45, 45)])
+def test_neighbours_where_four_windows_meet_are_found_once_and_whole(height, width):
+    for top, left in itertools.product(range(20, 64, 3), repeat=2):
+        img = np.zeros((3, 160, 160), np.uint8)
+        expected = [[y, left, y + height, left + width] for y in (top, top + height + 2)]
+        for y0, x0, y1, x1 in expected:
+            img[:, y0:y1, x0:x1] = 255
+        (found,) = detection.detect(FindsWhiteSpots(), [img])
+        assert sorted(found.bbox.tolist()) == expected
 
 
 def test_a_training_window_keeps_its_boxes_on_their_pixels():

@@ -1,4 +1,7 @@
 import json
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +53,24 @@ def test_labels_that_look_alike_are_merged_or_pointed_out(tmp_path, capsys):
     assert train(tmp_path / "out", "--data", data, "--iteration", 1, "--batchsize", 2) == 0
     assert read_json(tmp_path / "out/settings.json")["label_names"] == ["0", "Pos.", "pos"]
     assert 'both "Pos." and "pos"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", ["current", "released"])
+@pytest.mark.parametrize("second", ["current", "released"])
+def test_records_keep_their_split_when_the_file_grows(tmp_path, first, second):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/0.2.0/examples.tar.xz", tmp_path)
+    scripts = {"current": "text/train.py", "released": tmp_path / "examples/text/train.py"}
+
+    def run(version, numbers, iteration):
+        records = [{"text": f"note {i}", "label": i % 2} for i in numbers]
+        flags = ["--data", write_records(tmp_path / "a.jsonl", records), "--iteration", iteration]
+        flags += ["--out", tmp_path / "out", "-d", "cpu", "--workers", "thread,0", "--units", 2]
+        sys.modules.pop("reviews", None)  # each version has its own
+        assert call_script(scripts[version], *flags, "--batchsize", 2) == 0
+        sys.modules.pop("reviews")
+        listed = read_json(tmp_path / "out/examples.json")
+        return [{label for _, label, _ in listed[split]} for split in ("train", "val")]
+
+    before, after = run(first, range(60), 1), run(second, range(90)[::-1], 2)
+    assert before[0] < after[0] and before[1] <= after[1]
+    assert len(before[1]) > 1 and len(after[0]) + len(after[1]) == 90

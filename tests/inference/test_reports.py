@@ -6,11 +6,18 @@ import tracemalloc
 import lxml.html
 import numpy as np
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from chainer_mgpu import classification, detection
 from chainer_mgpu.detection.detecting import Detections
 from chainer_mgpu.detection.scoring.matching import score_thresholds
-from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores
+from chainer_mgpu.detection.scoring.metrics import (
+    ImageResult,
+    VOCScores,
+    coco_document,
+    coco_scores,
+)
 from tests.detection.helpers import random_boxes
 from tests.experiment.scripts import call_script, read_json
 
@@ -136,3 +143,27 @@ def test_no_file_to_send_holds_an_absolute_path(ssd, classifier, photo, tmp_path
     assert ": JPEGImages/val_0" in (ssd / "eval-val/report.html").read_text(encoding="utf-8")
     rows = read_json(classifier / "predictions/predictions.json")
     assert [row["path"] for row in rows] == ["val_000.jpg", "bad.jpg"]
+
+
+def test_a_crowded_picture_scores_as_with_no_limit_on_detections():
+    random = np.random.RandomState(0)
+    corners = random.uniform(0, 150, (160, 2))  # so close that some compete for a detection
+    bbox = np.float32(np.hstack((corners, corners + random.uniform(20, 40, (160, 2)))))
+    label, difficult = np.int32(np.arange(160) % 8 == 0), np.arange(160) % 50 == 1
+    guesses = np.tile(bbox, (2, 1)) + random.normal(0, 2, (320, 4)).astype(np.float32)
+    found = Detections(guesses, np.tile(label, 2), np.float32(random.permutation(320) / 320))
+    indexes = COCO(), COCO()
+    for index, objects, field in zip(
+        indexes, [(bbox, label, difficult), found], ["iscrowd", "score"], strict=True
+    ):
+        index.dataset = coco_document([{"id": 1}], NAMES, [objects], field)
+        index.createIndex()
+    unlimited = COCOeval(*indexes, iouType="bbox")
+    unlimited.params.maxDets = [320]
+    unlimited.evaluate()
+    unlimited.accumulate()
+    precision = unlimited.eval["precision"][..., 0, 0]
+    scores = coco_scores([ImageResult((200, 200), found, bbox, label, difficult)], NAMES)
+    assert (scores["map"], scores["map50"]) == pytest.approx(
+        (precision.mean(), precision[0].mean())
+    )

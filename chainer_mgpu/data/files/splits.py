@@ -6,7 +6,7 @@ import collections
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from chainer_mgpu._runtime.messages import printable, quote
 from chainer_mgpu.data.files.copies import find_originals
@@ -80,6 +80,7 @@ class Splits:
     Args:
         tags: For each example, the splits that the data puts it in.
         keys: For each example, a name that survives moving the data and changing its format.
+        find_equal: Gives the sets of equal pictures among some examples, by their positions.
         groups: For each example, its class, if a made split should hold every class.
     """
 
@@ -87,9 +88,11 @@ class Splits:
         self,
         tags: Sequence[Collection[str]],
         keys: Sequence[str],
+        find_equal: Callable[[list[int]], list[list[int]]],
         groups: Sequence[Hashable] | None = None,
     ) -> None:
         self._keys = keys
+        self._find_equal = find_equal
         self._groups = groups
         self._copies: list[str] = []
         self.found: dict[str, set[int]] = collections.defaultdict(set)
@@ -124,8 +127,8 @@ class Splits:
         train, val = self._train_and_val
         if train & val:
             problems.note(
-                f"{root}: {len(train & val):,} images are in both train and val, so validation "
-                "scores will be too high. Keep each image in one split."
+                f"{root}: {len(train & val):,} images are in both train and val. Keep each image "
+                "in one split."
             )
         unused = set(range(len(self._keys))).difference(train, val, self.found.get("test", ()))
         for name, members in sorted(self.found.items()):
@@ -148,6 +151,11 @@ class Splits:
                 "side."
             )
 
+    def made_side(self, split: str | None) -> str | None:
+        """``train`` or ``val``, if ``split`` is that side of a split that we make."""
+        name = _USUAL.get(str(split).casefold())
+        return name if name in ("train", "val") and not self._given_val else None
+
     def names(self) -> list[str]:
         """The first few splits that can be asked for, each under one name."""
         return sorted({"train", "val", *(_USUAL.get(name, name) for name in self.found)})[:20]
@@ -156,11 +164,11 @@ class Splits:
         """In words, where ``val`` comes from."""
         if "val" in self.found:
             return "as given"
-        if self._train_and_val[1] == self.found.get("test"):
+        if not self._given_val:
+            return "made from the file names"
+        if self._given_val == self.found.get("test"):
             return "the test split, as there is no val"
-        if self._train_and_val[1].isdisjoint(self._given_train):
-            return "what trainval has beyond train"
-        return "made from the file names"
+        return "what trainval has beyond train"
 
     @functools.cached_property
     def _given_train(self) -> set[int]:
@@ -172,25 +180,47 @@ class Splits:
         )
 
     @functools.cached_property
-    def _train_and_val(self) -> tuple[set[int], set[int]]:
-        train, found = self._given_train, self.found
-        if val := found.get("val") or found.get("trainval", set()) - train or found.get("test"):
-            return train, val
-        val = self._hold_out(train)
-        return train - val, val
+    def _given_val(self) -> set[int]:
+        found = self.found
+        rest = found.get("trainval", set()) - self._given_train
+        return found.get("val") or rest or found.get("test", set())
 
-    def _hold_out(self, indices: set[int]) -> set[int]:
-        """A photo's side depends on its own name, so new images never move old ones."""
+    @functools.cached_property
+    def _train_and_val(self) -> tuple[set[int], set[int]]:
+        if self._given_val:
+            return self._given_train, self._given_val
         originals = find_originals(self._keys)
-        photos = collections.defaultdict(list)
-        for i in sorted(indices, key=self._keys.__getitem__):
-            photos[originals.get(self._keys[i], i)].append(i)
+        by_name = collections.defaultdict(list)
+        for i in sorted(self._given_train, key=self._keys.__getitem__):
+            by_name[originals.get(self._keys[i], i)].append(i)
+        photos = list(by_name.values())
+        self._copies = [self._keys[i] for photo in photos for i in photo[1:]]
+        # Where no class has two different pictures, equal ones have to part.
+        val = self._hold_out(self._join_equal(photos)) or self._hold_out(photos)
+        return self._given_train - val, val
+
+    def _join_equal(self, photos: list[list[int]]) -> list[list[int]]:
+        """The photo with the shortest name leads, as copying adds to a name."""
+        indices = [i for photo in photos for i in photo]
+        photo_of = [number for number, photo in enumerate(photos) for _ in photo]
+        joined: dict[int, set[int]] = {}
+        for equal in self._find_equal(indices):
+            numbers = {photo_of[position] for position in equal}
+            numbers.update(*(joined.get(number, ()) for number in numbers))
+            joined.update(dict.fromkeys(numbers, numbers))
+        result = [photo for number, photo in enumerate(photos) if number not in joined]
+        for numbers in {id(numbers): numbers for numbers in joined.values()}.values():
+            order = sorted(numbers, key=lambda n: (len(self._keys[photos[n][0]]), n))
+            result.append([i for number in order for i in photos[number]])
+        return result
+
+    def _hold_out(self, photos: list[list[int]]) -> set[int]:
+        """A photo's side depends on its own name, so new images never move old ones."""
         groups = collections.defaultdict(list)
-        for first, *copies in photos.values():
-            self._copies += [self._keys[i] for i in copies]
-            digest = hashlib.sha256(self._keys[first].encode("utf-8", "backslashreplace")).digest()
-            group = None if self._groups is None else self._groups[first]
-            groups[group].append((int.from_bytes(digest[:8], "big") / 2**64, [first, *copies]))
+        for photo in photos:
+            key = self._keys[photo[0]].encode("utf-8", "backslashreplace")
+            score = int.from_bytes(hashlib.sha256(key).digest()[:8], "big") / 2**64
+            groups[None if self._groups is None else self._groups[photo[0]]].append((score, photo))
         held: set[int] = set()
         for scores in groups.values():
             # Only a handful of photos can all fall on one side; then one is moved.

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from chainercv.evaluations import calc_detection_voc_ap, calc_detection_voc_prec_rec
 
+from chainer_mgpu.detection.boxes import iou_matrix
 from chainer_mgpu.detection.detecting import Detections
 
 _COCO_FIGURES = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
+_CROWDED = 50  # objects of one class; with more, COCO's limit of 100 detections loses some
+_OBJECTS_IN_A_PART = 10
 
 
 class ImageResult(NamedTuple):
@@ -63,11 +66,13 @@ class VOCScores:
 def coco_scores(results: Sequence[ImageResult], label_names: Sequence[str]) -> dict[str, float]:
     """Return COCO's mAP over IoUs of 0.5 to 0.95, at 0.5, at 0.75 and by object size.
 
-    Difficult objects count as COCO's crowds. A figure with no object to measure is NaN.
+    Difficult objects count as COCO's crowds. A figure with no object to measure is NaN. COCO's
+    limit of 100 detections of a class does not hold for a picture with over 50 such objects.
     """
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
+    results = [part for result in results for part in _divide_if_crowded(result)]
     images = [{"id": i} for i in range(1, len(results) + 1)]
     truths = [(result.bbox, result.label, result.is_difficult) for result in results]
     documents = [
@@ -85,6 +90,31 @@ def coco_scores(results: Sequence[ImageResult], label_names: Sequence[str]) -> d
         evaluation.summarize()
     figures = np.where(evaluation.stats < 0, np.nan, evaluation.stats).tolist()
     return dict(zip(_COCO_FIGURES, figures, strict=False))
+
+
+def _divide_if_crowded(result: ImageResult) -> list[ImageResult]:
+    """Pictures with a few of the objects each, in which every detection matches as in the whole.
+
+    A higher limit would do too, but pycocotools then takes time by the square of the objects.
+    """
+    objects, found = np.flatnonzero(~result.is_difficult), result.found
+    if np.bincount(result.label[objects], minlength=1).max() <= _CROWDED:
+        return [result]
+    may_match = iou_matrix(found.bbox, result.bbox[objects]) > 0.45  # COCO rounds, and needs 0.5
+    may_match &= found.label[:, None] == result.label[objects]
+    group = np.arange(len(objects))  # objects that compete for a detection stay together
+    for rivals in may_match[may_match.sum(axis=1) > 1]:
+        group[np.isin(group, group[rivals])] = group[rivals].min()
+    part_of_object = np.searchsorted(np.sort(group), group) // _OBJECTS_IN_A_PART
+    numbers = np.unique(part_of_object)
+    part_of_found = np.resize(numbers, len(found.label))  # the false ones are spread evenly
+    part_of_found = np.where(may_match.any(1), part_of_object[may_match.argmax(1)], part_of_found)
+    parts = []
+    for number in numbers:
+        rows = np.append(objects[part_of_object == number], np.flatnonzero(result.is_difficult))
+        truth = result.bbox[rows], result.label[rows], result.is_difficult[rows]
+        parts.append(ImageResult(result.shape, found.select(part_of_found == number), *truth))
+    return parts
 
 
 def coco_document(

@@ -13,7 +13,7 @@ from chainer_mgpu._drawing.tables import format_table, score_or_none, score_text
 from chainer_mgpu._runtime.files import write_json
 from chainer_mgpu._scoring.confusion import MOST_CLASSES_IN_JSON, count_pairs
 from chainer_mgpu._scoring.page import REPORT, Page, remove_earlier_plot
-from chainer_mgpu._scoring.sharing import fit_to_share, picture_namer
+from chainer_mgpu._scoring.sharing import describe_scoring, picture_namer
 from chainer_mgpu._scoring.thresholds import THRESHOLDS, Rows, ThresholdScores
 from chainer_mgpu.detection.scoring import report_page
 from chainer_mgpu.detection.scoring.matching import Matches, score_thresholds
@@ -43,7 +43,7 @@ def write_report(
         dataset: The ``DetectionDataset`` that was scored, from which the worst pictures are shown.
         about: What the page and the JSON say first, such as the model and the data.
     """
-    name_of, about = picture_namer(dataset, about), fit_to_share(about)
+    name_of, about = picture_namer(dataset, about), describe_scoring(about, dataset)
     n_class = len(label_names)
     voc, coco = VOCScores(results, n_class), coco_scores(results, label_names)
     counted = np.concatenate([result.label[~result.is_difficult] for result in results])

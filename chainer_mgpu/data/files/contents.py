@@ -1,0 +1,72 @@
+"""Telling files apart by their bytes, while reading few of them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import os
+from collections.abc import Hashable, Iterable, Sequence
+
+from tqdm import tqdm
+
+_SAMPLE_BYTES = 4096
+
+
+def mark_files(paths: Sequence[str]) -> list[str]:
+    """For each file a short text that only equal files share. It is empty for an unreadable one.
+
+    It comes from the size and a sample, and from the whole file where those are not enough.
+    """
+    bar = tqdm(paths, "Comparing pictures", unit=" files", delay=2, leave=False, disable=None)
+    marks = [_mark_of_sample(path) for path in bar]
+    for alike in group_equal(marks):
+        whole = [_mark_of_all(paths[i]) for i in alike]
+        if len(set(whole)) > 1:
+            for i, mark in zip(alike, whole, strict=True):
+                marks[i] = mark
+    return marks
+
+
+def find_equal_files(paths: Sequence[str]) -> list[list[int]]:
+    """The positions of each set of equal files. One whose size no other has is not opened."""
+    suspects = [i for alike in group_equal(map(_size, paths)) for i in alike]
+    marks = mark_files([paths[i] for i in suspects])
+    return [[suspects[i] for i in equal] for equal in group_equal(marks)]
+
+
+def group_equal(values: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of each value that occurs more than once, and is not empty."""
+    values = list(values)
+    counts, groups = collections.Counter(values), collections.defaultdict(list)
+    for i, value in enumerate(values):
+        if value and counts[value] > 1:
+            groups[value].append(i)
+    return list(groups.values())
+
+
+def mark_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def _mark_of_sample(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _SAMPLE_BYTES, 0) // 2)
+            return mark_of(b"%d %b" % (size, file.read(_SAMPLE_BYTES)))
+    except OSError:
+        return ""
+
+
+def _mark_of_all(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return mark_of(file.read())
+    return ""
