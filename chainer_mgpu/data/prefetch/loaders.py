@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from chainer_mgpu._runtime import module_settings
 from chainer_mgpu._runtime.messages import join_few, printable
 from chainer_mgpu._runtime.shared_pickles import Slot, load
 from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
@@ -58,8 +59,8 @@ def _free_memory() -> int:
 class _Loader:
     """One loader and its slots. A slot is reused once no array handed out points into it."""
 
-    def __init__(self, number: int, env: Mapping[str, str], n_substitutes: int) -> None:
-        self.process = Child(serve, n_substitutes, name=f"loader {number}", env=env)
+    def __init__(self, process: Child) -> None:
+        self.process = process
         self._slots: dict[int, Slot] = collections.defaultdict(Slot)
         self._filling: dict[int, Sequence[Draw]] = {}  # by slot, the oldest first
         self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
@@ -113,11 +114,12 @@ class Loaders:
         self._dataset = dataset
         pickled = dumps(dataset, DATASET)
         env = {**thread_variables(1), "OPENCV_FOR_THREADS_NUM": "1", **env}
+        work = module_settings.run_with, module_settings.capture(), serve, n_substitutes
         self._loaders: list[_Loader] = []
         self._batches: collections.deque[list[_Loader]] = collections.deque()
         try:
             for number in range(n_workers):
-                self._loaders.append(_Loader(number, env, n_substitutes))
+                self._loaders.append(_Loader(Child(*work, name=f"loader {number}", env=env)))
             for loader in self._loaders:
                 loader.process.send_bytes(pickled)
         except BaseException:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import chainer
 
+from chainer_mgpu._runtime import module_settings
 from chainer_mgpu._runtime.shared_pickles import Slot, Ticket, load
 from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
 from chainer_mgpu.errors import RunError
@@ -122,7 +123,8 @@ class ProcessConnection(Connection):
         env = thread_variables(blas_threads)
         env["PYTHONUNBUFFERED"] = "1"  # it is killed, not asked to leave
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
-        self._worker = Child(_serve_in_process, name=name, cuda=cuda, env=env)
+        work = module_settings.run_with, module_settings.capture(), _serve_in_process
+        self._worker = Child(*work, name=name, cuda=cuda, env=env)
         self._slot = Slot()
         self._sending = threading.Lock()
         self._is_closing = False
