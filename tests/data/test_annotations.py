@@ -186,9 +186,7 @@ def test_many_faults_are_cut_short(read):
     with pytest.warns(MgpuWarning) as caught:
         read("a.xml", voc_text([("dog", 1, 1, 1, 1)] * 25))
     assert len(caught) == 11
-    assert "To list 15 more problems, run: python -m chainer_mgpu check-data" in str(
-        caught[-1].message
-    )
+    assert "To list 15 more problems, run: chainer-mgpu check-data" in str(caught[-1].message)
 
 
 def test_the_real_size_wins_over_a_wrong_one(read):
