@@ -5,7 +5,6 @@ from __future__ import annotations
 from repairs.kinds import Repair
 
 _REASON = "Chainer's code for the CPU spends most of its time on copies and page faults."
-_RULES = ("adam", "corrected_momentum_sgd", "momentum_sgd", "nesterov_ag", "rmsprop", "sgd")
 
 
 def _offer(file: str, owner: str, before: str, arrays: str, call: str) -> Repair:
@@ -87,26 +86,23 @@ _OFFERS = (
         for file, owner, before, arrays, call in (
             ("activation/relu", "ReLU", _CPU_METHOD, "*inputs", "relu(self, *inputs)"),
             ("activation/relu", "ReLUGrad2", "gx = gy", "gy, self.b", "relu_gradient(self.b, gy)"),
-            ("activation/leaky_relu", "LeakyReLU", r"y = x\.copy", "x", "leaky_relu(self, x)"),
+            ("activation/leaky_relu", "LeakyReLU", r"y = x\.copy", "x", "leaky_relu(self, x, x)"),
             (
                 "activation/leaky_relu",
                 "_LeakyReLUGrad",
                 "gy = gy",
                 "gy",
-                "leaky_gradient(self, gy)",
+                "leaky_relu(self, gy, self.cond)",
             ),
             ("math/basic_math", "Add", "# may broadcast", "*x", "add(*x)"),
         )
     ),
-    *(
-        _offer(
-            f"optimizers/{file}",
-            r"\w+Rule",
-            r"grad = param\.grad\n",
-            "param.data, param.grad",
-            "elementwise.update(self, __class__, param)",
-        )
-        for file in _RULES
+    _offer(
+        "optimizers/adam",
+        "AdamRule",
+        r"grad = grad\.astype",
+        "param.data, grad",
+        "elementwise.adam(self, param.data, grad)",
     ),
 )
 

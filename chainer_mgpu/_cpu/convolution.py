@@ -25,43 +25,36 @@ def convolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> A
     windows = _windows(node, (rows, columns), W.shape)
     if not windows.are_valid:
         return None
-    x = to_nhwc(x)
-    y = None
-    with np.errstate(all="ignore"):
-        if node.groups == 1 and winograd.pays(windows, len(x), W.shape):
-            y = winograd.convolve(x, W, windows)
-        if y is None:
-            y = _convolve(x, W, windows, node.groups)
+    y = _best(winograd.convolve, _convolve, node, W.shape, windows, to_nhwc(x), W)
     return _finish(y, b, x.dtype)
 
 
 def deconvolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> Any:
-    windows = _windows(node, x.shape[2:], W.shape)
+    windows, size = _windows(node, x.shape[2:], W.shape), (node.outh, node.outw)
     if not windows.are_valid:
         return None
-    x, size = to_nhwc(x), (node.outh, node.outw)
-    y = None
-    with np.errstate(all="ignore"):
-        if node.groups == 1 and winograd.pays(windows, len(x), W.shape):
-            y = winograd.deconvolve(x, W, windows, size)
-        if y is None:
-            y = _deconvolve(x, W, windows, node.groups, size)
+    y = _best(winograd.deconvolve, _deconvolve, node, W.shape, windows, to_nhwc(x), W, size)
     return _finish(y, b, x.dtype)
 
 
 def weight_gradient(node: Any, x: np.ndarray, gy: np.ndarray) -> Any:
-    windows = _windows(node, gy.shape[2:], node.W_shape)
-    x, gy = to_nhwc(x), to_nhwc(gy)
-    gW = None
-    with np.errstate(all="ignore"):
-        if node.groups == 1 and winograd.pays(windows, len(x), node.W_shape):
-            gW = winograd.weight_gradient(x, gy, windows)
-        if gW is None:
-            gW = _weight_gradient(x, gy, windows, node.groups)
+    windows, maps = _windows(node, gy.shape[2:], node.W_shape), (to_nhwc(x), to_nhwc(gy))
+    gW = _best(winograd.weight_gradient, _weight_gradient, node, node.W_shape, windows, *maps)
     return (memory.contiguous(gW, node.W_dtype),)
 
 
-def _convolve(x: np.ndarray, W: np.ndarray, windows: Windows, groups: int) -> np.ndarray:
+def _best(
+    tiled: Any, direct: Any, node: Any, W_shape: Any, windows: Windows, *arguments: Any
+) -> Any:
+    if node.groups == 1 and winograd.pays(windows, len(arguments[0]), W_shape):
+        with np.errstate(all="ignore"):
+            result = tiled(windows, *arguments)
+        if result is not None:
+            return result
+    return direct(windows, node.groups, *arguments)
+
+
+def _convolve(windows: Windows, groups: int, x: np.ndarray, W: np.ndarray) -> np.ndarray:
     y = memory.empty((len(x), *windows.size, len(W)), memory.working_dtype(x, W))
     weights = _arrange(W, groups, y.dtype)
     for pictures, rows, block in windows.blocks(len(x), groups * W[0].size):
@@ -73,9 +66,7 @@ def _convolve(x: np.ndarray, W: np.ndarray, windows: Windows, groups: int) -> np
     return y
 
 
-def _deconvolve(
-    x: np.ndarray, W: np.ndarray, windows: Windows, groups: int, size: tuple[int, int]
-) -> np.ndarray:
+def _deconvolve(windows: Windows, groups: int, x: Any, W: Any, size: tuple[int, int]) -> np.ndarray:
     dtype, channels, kernel = memory.working_dtype(x, W), W.shape[1] * groups, W.shape[2:]
     is_depthwise = _is_depthwise(groups, channels, len(W))
     is_planar = not is_depthwise and (groups > 1 or channels < _FEW_CHANNELS)
@@ -101,7 +92,7 @@ def _deconvolve(
     return y
 
 
-def _weight_gradient(x: np.ndarray, gy: np.ndarray, windows: Windows, groups: int) -> np.ndarray:
+def _weight_gradient(windows: Windows, groups: int, x: np.ndarray, gy: np.ndarray) -> np.ndarray:
     dtype = memory.working_dtype(x, gy)
     kernel = windows.rows.kernel, windows.columns.kernel
     total: Any = None
@@ -111,9 +102,8 @@ def _weight_gradient(x: np.ndarray, gy: np.ndarray, windows: Windows, groups: in
         if _is_depthwise(groups, x.shape[3], gy.shape[3]):
             product = np.einsum("nhwijc,nhwc->ijc", values, part).transpose(2, 0, 1)
         else:
-            product = memory.product(
-                _by_group(part, groups).swapaxes(1, 2), _unfold(values, groups)
-            )
+            outputs = _by_group(part, groups).swapaxes(1, 2)
+            product = memory.product(outputs, _unfold(values, groups))
         total = product if total is None else np.add(total, product, out=total)
     return to_nchw(total.reshape(gy.shape[3], *kernel, -1))
 
@@ -147,9 +137,8 @@ def _unfold(values: np.ndarray, groups: int) -> np.ndarray:
     if values[0, 0, 0, 0].flags.c_contiguous and groups == 1:
         values = values.reshape(*values.shape[:4], 1, -1)
     # The values that lie side by side are copied as one item, which spares NumPy an inner loop.
-    runs = values.view(f"V{values.shape[5] // groups * values.itemsize}").transpose(
-        0, 1, 2, 5, 3, 4
-    )
+    run = np.dtype((np.void, values.shape[5] // groups * dtype.itemsize))
+    runs = np.moveaxis(values.view(run), 5, 3)
     matrix = memory.contiguous(runs, runs.dtype).reshape(-1).view(dtype)
     return matrix.reshape(n_windows, groups, -1).swapaxes(0, 1)
 

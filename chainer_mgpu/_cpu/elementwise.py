@@ -1,16 +1,14 @@
-"""ReLU, leaky ReLU, sums of maps, and the optimizers' rules."""
+"""ReLU, leaky ReLU, sums of maps, and Adam's update."""
 
 from __future__ import annotations
 
-import copy
-import types
 from typing import Any
 
 import numpy as np
 
 from chainer_mgpu._cpu import memory
 
-_UPDATED_AT_ONCE = 1 << 15  # a rule's temporaries then stay in the processor's cache
+_UPDATED_AT_ONCE = 1 << 15  # values; a piece then stays in the processor's cache
 
 
 def relu(node: Any, x: np.ndarray) -> Any:
@@ -21,30 +19,16 @@ def relu(node: Any, x: np.ndarray) -> Any:
 
 
 def relu_gradient(y: np.ndarray, gy: np.ndarray) -> Any:
-    if gy.ndim != 4:
-        return None
-    gx = np.greater(y, 0, out=memory.empty_like(y))
-    gx *= gy
-    return (gx,)
+    return (np.multiply(gy, y > 0, out=memory.empty_like(y)),) if gy.ndim == 4 else None
 
 
-def leaky_relu(node: Any, x: np.ndarray) -> Any:
+def leaky_relu(node: Any, x: np.ndarray, signs: np.ndarray) -> Any:
+    """``x``, times the slope where ``signs`` is not positive. That is its gradient too."""
     if x.ndim != 4 or not 0 <= node.slope <= 1:
         return None
     node.retain_outputs((0,))
-    return _times_slopes(x, x, node.slope)
-
-
-def leaky_gradient(node: Any, gy: np.ndarray) -> Any:
-    if gy.ndim != 4 or not 0 <= node.slope <= 1:
-        return None
-    return _times_slopes(gy, node.cond, node.slope)
-
-
-def _times_slopes(x: np.ndarray, signs: np.ndarray, slope: float) -> tuple[np.ndarray]:
-    """``x``, times ``slope`` where ``signs`` is not positive."""
     y = np.logical_not(signs <= 0, out=memory.empty_like(signs))  # not "> 0", for NaN's sake
-    y.clip(slope, 1, out=y)
+    y.clip(node.slope, 1, out=y)
     y *= x
     return (y,)
 
@@ -55,16 +39,27 @@ def add(a: np.ndarray, b: np.ndarray) -> Any:
     return (np.add(a, b, out=memory.empty_like(a)),)
 
 
-def update(rule: Any, kind: Any, parameter: Any) -> bool | None:
-    """Runs the formula of ``kind``, a class of rules, on a large parameter piece by piece."""
-    if type(rule) is not kind or parameter.data.size <= _UPDATED_AT_ONCE:
+def adam(rule: Any, weights: np.ndarray, gradient: np.ndarray) -> bool | None:
+    """The operations of Chainer's rule in their order, but in place and piece by piece."""
+    settings, arrays = rule.hyperparam, (weights, gradient, rule.state["m"], rule.state["v"])
+    if weights.size < _UPDATED_AT_ONCE or settings.amsgrad or settings.adabound:
         return None
-    arrays = {"data": parameter.data, "grad": parameter.grad, **rule.state}
-    if not all(a.shape == parameter.shape and a.flags.c_contiguous for a in arrays.values()):
+    if not all(a.flags.c_contiguous and a.dtype == np.float32 for a in arrays):
         return None
-    piece_rule = copy.copy(rule)
-    for start in range(0, parameter.data.size, _UPDATED_AT_ONCE):
-        pieces = {name: a.ravel()[start : start + _UPDATED_AT_ONCE] for name, a in arrays.items()}
-        piece_rule._state = pieces
-        kind.update_core_cpu(piece_rule, types.SimpleNamespace(dtype=parameter.dtype, **pieces))
+    factors = 1 - settings.beta1, 1 - settings.beta2, settings.eps, rule.alpha_t, settings.eta
+    factors += (1 - settings.eta * settings.weight_decay_rate,)
+    if not all(map(np.isscalar, factors)):
+        return None
+    rate1, rate2, eps, alpha, eta, decay = map(float, factors)
+    scratch = np.empty(_UPDATED_AT_ONCE, np.float32)
+    for start in range(0, weights.size, _UPDATED_AT_ONCE):
+        w, g, m, v = (array.ravel()[start : start + _UPDATED_AT_ONCE] for array in arrays)
+        t = scratch[: len(w)]
+        m += np.multiply(np.subtract(g, m, out=t), rate1, out=t)
+        v += np.multiply(np.subtract(np.square(g, out=t), v, out=t), rate2, out=t)
+        np.divide(alpha, np.add(np.sqrt(v, out=t), eps, out=t), out=t)
+        t *= m
+        t *= eta
+        w *= decay
+        w -= t
     return True

@@ -94,8 +94,8 @@ def spread(values: np.ndarray, maps: np.ndarray) -> np.ndarray:
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """``a @ b``, in the dtype of ``b``."""
-    out = empty((*a.shape[:-1], b.shape[-1]), b.dtype)
+    """``a @ b``, in the dtype of ``b``, which has all the leading axes."""
+    out = empty((*b.shape[:-2], a.shape[-2], b.shape[-1]), b.dtype)
     return np.matmul(a.astype(b.dtype, copy=False), b, out=out)
 
 

@@ -98,13 +98,14 @@ def _reduce(function: np.ufunc, start: float, x: np.ndarray, windows: Windows) -
 def _first_places(x: np.ndarray, y: np.ndarray, windows: Windows) -> np.ndarray:
     """Where in its window each value of ``y`` first stands, counted row by row."""
     last = windows.rows.kernel * windows.columns.kernel - 1
-    from_end, found = (memory.empty_like(y, np.min_scalar_type(last)) for _ in range(2))
+    from_end = memory.empty_like(y, np.min_scalar_type(last))
     from_end.fill(0)
-    for (i, j), outputs, pixels in windows.taps(x.shape[2:]):
-        part, best = found[(..., *outputs)], from_end[(..., *outputs)]
-        np.equal(x[(..., *pixels)], y[(..., *outputs)], out=part)
-        part *= last - i * windows.columns.kernel - j
-        np.maximum(best, part, out=best)
+    for pictures, rows, block in windows.blocks(len(x), x.shape[1] * (last + 1)):
+        maps, maxima, places = x[pictures], y[pictures, :, rows], from_end[pictures, :, rows]
+        for (i, j), outputs, pixels in block.taps(x.shape[2:]):
+            is_maximum = (maps[(..., *pixels)] == maxima[(..., *outputs)]).view(np.uint8)
+            best, place = places[(..., *outputs)], i * windows.columns.kernel + j
+            np.maximum(best, is_maximum * best.dtype.type(last - place), out=best)
     return np.subtract(last, from_end, out=from_end)
 
 

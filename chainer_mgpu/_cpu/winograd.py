@@ -3,6 +3,8 @@
 See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2015. Tiles of 6x6 pixels
 and the kernels are each turned into 36 values, whose products give 4x4 outputs. Every step is a
 matrix product. Maps here are ``(N, H, W, C)``.
+
+A value that is not finite would spread over its whole tile, so the functions then return None.
 """
 
 from __future__ import annotations
@@ -32,39 +34,34 @@ _OUTPUTS = _evaluation(4)
 
 
 def pays(windows: Windows, n_pictures: int, W_shape: tuple[int, ...]) -> bool:
-    if any(
-        (axis.kernel, axis.stride, axis.dilate) != (3, 1, 1) or axis.pad > 2 for axis in windows
-    ):
-        return False
+    for axis in windows:
+        if (axis.kernel, axis.stride, axis.dilate) != (3, 1, 1) or axis.pad > 2:
+            return False
     n_tiles = math.prod(_tiles(windows).size)
     is_half_full = math.prod(windows.size) >= 8 * n_tiles
     return is_half_full and n_pictures * n_tiles >= _MIN_TILES and min(W_shape[:2]) >= _MIN_CHANNELS
 
 
-def convolve(x: np.ndarray, W: np.ndarray, windows: Windows) -> np.ndarray | None:
+def convolve(windows: Windows, x: np.ndarray, W: np.ndarray) -> np.ndarray | None:
     kernels = _kernels(_KERNELS, W, memory.working_dtype(x, W))
     return _apply(kernels.swapaxes(1, 2), x, windows)
 
 
-def deconvolve(
-    x: np.ndarray, W: np.ndarray, windows: Windows, size: tuple[int, int]
-) -> np.ndarray | None:
+def deconvolve(windows: Windows, x: Any, W: Any, size: tuple[int, int]) -> np.ndarray | None:
     """A convolution with the kernels turned round."""
     kernels = _kernels(_KERNELS[:, ::-1], W, memory.working_dtype(x, W))
     axes = (Axis(n, 3, 1, 2 - axis.pad) for n, axis in zip(size, windows, strict=True))
     return _apply(kernels, x, Windows(*axes))
 
 
-def weight_gradient(x: np.ndarray, gy: np.ndarray, windows: Windows) -> np.ndarray | None:
-    """``(outputs, inputs, 3, 3)``, or None if anything was not finite."""
+def weight_gradient(windows: Windows, x: np.ndarray, gy: np.ndarray) -> np.ndarray | None:
     dtype = memory.working_dtype(x, gy)
     total: Any = None
     for pictures, rows, tiles in _tiles(windows).blocks(len(x), 36 * max(x.shape[3], gy.shape[3])):
         squares = Windows(*(Axis(n, 4, 4, 0) for n in tiles.size))
         outputs = _transform(_OUTPUTS, gy[pictures, 4 * rows.start :], squares, dtype)
-        product = memory.product(
-            outputs.swapaxes(1, 2), _transform(_PIXELS, x[pictures], tiles, dtype)
-        )
+        pixels = _transform(_PIXELS, x[pictures], tiles, dtype)
+        product = memory.product(outputs.swapaxes(1, 2), pixels)
         total = product if total is None else np.add(total, product, out=total)
     gW = memory.product(total.reshape(36, -1).T, _KERNELS.astype(dtype))
     return gW.reshape(*total.shape[1:], 3, 3) if np.isfinite(gW[:, 0].sum()) else None
@@ -86,8 +83,8 @@ def _apply(kernels: np.ndarray, x: np.ndarray, windows: Windows) -> np.ndarray |
 
 def _kernels(matrix: np.ndarray, W: np.ndarray, dtype: Any) -> np.ndarray:
     """``(36, outputs, inputs)``."""
-    weights = memory.contiguous(W, dtype).reshape(-1, 9)
-    return memory.product(matrix, weights.T).reshape(36, *W.shape[:2])
+    weights = memory.contiguous(W, dtype).reshape(len(W), -1, 9)
+    return memory.product(matrix, weights.swapaxes(1, 2)).swapaxes(0, 1)
 
 
 def _tiles(windows: Windows) -> Windows:

@@ -52,6 +52,13 @@ def test_frozen_stages_keep_weights_and_statistics_and_get_no_gradient(pristine)
     assert changed == {"layer3", "layer4", "fc"}
 
 
+def test_frozen_stages_ask_for_no_gradient(pristine):
+    net = pristine.copy("copy")
+    chainer.optimizers.SGD().setup(net)
+    net.freeze(3)
+    assert [h.requires_grad for h in net.stages(X)] == [False, False, True, True]
+
+
 def test_freezing_before_setup_or_too_much_is_refused(pristine):
     with pytest.raises(InputError, match=r"after optimizer\.setup"):
         pristine.freeze(1)
