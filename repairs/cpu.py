@@ -115,6 +115,12 @@ REPAIRS = (
     ),
     *_OFFERS,
     Repair(
+        "Backward raises on the CPU if a deconvolution's input needs no gradient.",
+        "chainer/functions/connection/deconvolution_2d.py",
+        r"_set_cover_all\(x, W\)",
+        "_set_cover_all(x.shape, W.shape)",
+    ),
+    Repair(
         "NumPy multiplies float16 matrices without a BLAS, a hundred times as slowly.",
         "chainer/functions/connection/linear.py",
         r"(?<== )(x|gy|gy\.T)\.dot\(([\w.]+)\)",

@@ -133,8 +133,10 @@ def test_deconvolution(case):
     y, W = case.maps(shape[1] * options["groups"], smallest), case.weights(*shape)
     x = case.array(*F.convolution_2d(y, W, cover_all=case.pick(True, False), **options).shape)
     options["outsize"] = y.shape[2:]
-    bias = case.array(y.shape[1])
-    assert_equals_stock(lambda *inputs: F.deconvolution_2d(*inputs, **options), x, W, bias)
+    arrays, fixed = (x, W, case.array(y.shape[1])), case.pick((), (), (0,), (1,))
+    assert_equals_stock(
+        lambda *inputs: F.deconvolution_2d(*inputs, **options), *arrays, fixed=fixed
+    )
 
 
 @pytest.mark.parametrize("case", range(12), indirect=True)
