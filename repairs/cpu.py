@@ -29,6 +29,8 @@ def _convolution(file: str, owner: str, call: str) -> Repair:
 _CPU_METHOD = r"if \((?:\w+\.ndim == 2\s+and )?intel64"  # how each forward_cpu begins
 _BATCH_NORM = "functions/normalization/batch_normalization"
 _GROUP_NORM = "functions/normalization/group_normalization"
+_LINEAR = "chainer/functions/connection/linear.py"
+_SUM = "functions/math/sum"
 
 _OFFERS = (
     _convolution("convolution_2d", "Convolution2DFunction", "convolve(self, x, W, b)"),
@@ -69,7 +71,8 @@ _OFFERS = (
         "gy.raw_array",
         "normalization.group_norm_gradients(self, x, gamma, gy)",
     ),
-    _offer("functions/math/sum", "Sum", r"ret = x\.", "x", "normalization.channel_sums(self, x)"),
+    _offer(_SUM, "Sum", "ret = ", "x", "normalization.channel_sums(x, self.axis, self.keepdims)"),
+    _offer(_SUM, "SumTo", r"return utils\.sum_to", "x", "normalization.sum_to(x, self._shape)"),
     *(
         _offer(f"functions/pooling/{file}", owner, before, f"*{x}", f"pooling.{name}(self, *{x})")
         for file, owner, before, x, name in (
@@ -122,19 +125,19 @@ REPAIRS = (
     ),
     Repair(
         "NumPy multiplies float16 matrices without a BLAS, a hundred times as slowly.",
-        "chainer/functions/connection/linear.py",
+        _LINEAR,
         r"(?<== )(x|gy|gy\.T)\.dot\(([\w.]+)\)",
         r"_cpu.dot(\1, \2)",
         edits=3,
     ),
     Repair(
         "NumPy multiplies float16 matrices without a BLAS, a hundred times as slowly.",
-        "chainer/functions/connection/linear.py",
+        _LINEAR,
         r"(?<=static_linear_no_bias\(xp, )x\.dtype == W\.dtype",
         r"\g<0> and not _cpu.is_float16(x)",
     ),
     *(
         Repair(_REASON, file, r"\Z", "\n\nfrom chainer_mgpu import _cpu\n")
-        for file in {"chainer/functions/connection/linear.py", *(offer.files for offer in _OFFERS)}
+        for file in sorted({_LINEAR, *(offer.files for offer in _OFFERS)})
     ),
 )

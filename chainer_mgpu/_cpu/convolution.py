@@ -31,7 +31,7 @@ def convolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> A
 
 def deconvolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> Any:
     windows, size = _windows(node, x.shape[2:], W.shape), (node.outh, node.outw)
-    if not windows.are_valid:
+    if not windows.are_valid or (b is not None and b.size != W.shape[1] * node.groups):
         return None
     y = _best(winograd.deconvolve, _deconvolve, node, W.shape, windows, to_nhwc(x), W, size)
     return _finish(y, b, x.dtype)
@@ -43,15 +43,14 @@ def weight_gradient(node: Any, x: np.ndarray, gy: np.ndarray) -> Any:
     return (memory.contiguous(gW, node.W_dtype),)
 
 
-def _best(
-    tiled: Any, direct: Any, node: Any, W_shape: Any, windows: Windows, *arguments: Any
-) -> Any:
-    if node.groups == 1 and winograd.pays(windows, len(arguments[0]), W_shape):
+def _best(tiled: Any, direct: Any, node: Any, W_shape: Any, windows: Windows, *inputs: Any) -> Any:
+    """The result of Winograd's method where that pays and succeeds, and else of the direct one."""
+    if node.groups == 1 and winograd.pays(windows, len(inputs[0]), W_shape):
         with np.errstate(all="ignore"):
-            result = tiled(windows, *arguments)
+            result = tiled(windows, *inputs)
         if result is not None:
             return result
-    return direct(windows, node.groups, *arguments)
+    return direct(windows, node.groups, *inputs)
 
 
 def _convolve(windows: Windows, groups: int, x: np.ndarray, W: np.ndarray) -> np.ndarray:
@@ -70,7 +69,7 @@ def _deconvolve(windows: Windows, groups: int, x: Any, W: Any, size: tuple[int, 
     dtype, channels, kernel = memory.working_dtype(x, W), W.shape[1] * groups, W.shape[2:]
     is_depthwise = _is_depthwise(groups, channels, len(W))
     is_planar = not is_depthwise and (groups > 1 or channels < _FEW_CHANNELS)
-    if is_planar:
+    if is_planar:  # with its channels first, so that the additions run along rows
         y = to_nhwc(memory.empty((len(x), channels, *size), dtype))
         weights = memory.contiguous(W, dtype).reshape(groups, len(W) // groups, -1)
     else:

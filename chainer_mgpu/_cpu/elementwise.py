@@ -46,11 +46,11 @@ def adam(rule: Any, weights: np.ndarray, gradient: np.ndarray) -> bool | None:
         return None
     if not all(a.flags.c_contiguous and a.dtype == np.float32 for a in arrays):
         return None
-    factors = 1 - settings.beta1, 1 - settings.beta2, settings.eps, rule.alpha_t, settings.eta
-    factors += (1 - settings.eta * settings.weight_decay_rate,)
+    kept = 1 - settings.eta * settings.weight_decay_rate
+    factors = 1 - settings.beta1, 1 - settings.beta2, settings.eps, rule.alpha_t, settings.eta, kept
     if not all(map(np.isscalar, factors)):
         return None
-    rate1, rate2, eps, alpha, eta, decay = map(float, factors)
+    rate1, rate2, eps, alpha, eta, kept = map(float, factors)
     scratch = np.empty(_UPDATED_AT_ONCE, np.float32)
     for start in range(0, weights.size, _UPDATED_AT_ONCE):
         w, g, m, v = (array.ravel()[start : start + _UPDATED_AT_ONCE] for array in arrays)
@@ -60,6 +60,6 @@ def adam(rule: Any, weights: np.ndarray, gradient: np.ndarray) -> bool | None:
         np.divide(alpha, np.add(np.sqrt(v, out=t), eps, out=t), out=t)
         t *= m
         t *= eta
-        w *= decay
+        w *= kept
         w -= t
     return True

@@ -89,12 +89,19 @@ def group_norm_gradients(node: Any, x: Any, gamma: Any, gy: Any) -> Any:
     return _GroupNormGradient(node.cpu_statistics).apply((x, gamma, gy))
 
 
-def channel_sums(node: Any, x: np.ndarray) -> Any:
-    """``F.sum`` over the pixels, as in a bias's gradient and in global pooling."""
-    if not memory.has_channels_last(x) or node.axis not in (_BATCH_AXES, (2, 3)):
+def channel_sums(x: np.ndarray, axis: Any, keepdims: bool) -> Any:
+    """``F.sum`` over the pixels. With channels last, NumPy would add them one by one."""
+    if not memory.has_channels_last(x) or axis not in (_BATCH_AXES, (2, 3)):
         return None
     sums = _sums(memory.cast(x, memory.working_dtype(x)))
-    return (sums[..., None, None].sum(node.axis, keepdims=node.keepdims).astype(x.dtype),)
+    return (sums[..., None, None].sum(axis, keepdims=keepdims).astype(x.dtype),)
+
+
+def sum_to(x: np.ndarray, shape: tuple[int, ...]) -> Any:
+    """The gradient of values that were broadcast over the pixels."""
+    axis = tuple(i for i, n in enumerate((1,) * (x.ndim - len(shape)) + tuple(shape)) if n == 1)
+    sums = channel_sums(x, axis, True)
+    return sums and (sums[0].reshape(shape),)
 
 
 def _is_by_channel(node: Any, x: np.ndarray) -> bool:

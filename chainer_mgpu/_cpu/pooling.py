@@ -32,6 +32,7 @@ def max_pool(node: Any, x: np.ndarray) -> Any:
 
 
 def max_pool_gradient(node: Any, gy: np.ndarray) -> Any:
+    """Adds each value at an offset in memory: that of its window's corner, plus that of its tap."""
     pool = node.func
     if pool.ndim != 2:
         return None
@@ -46,9 +47,8 @@ def max_pool_gradient(node: Any, gy: np.ndarray) -> Any:
     c, i, j = np.ix_(*map(range, corners.shape))
     np.add(c * channel, i * rows.stride * row + j * columns.stride * column, out=corners)
     order = (1, 2, 0) if memory.has_channels_last(places) else (0, 1, 2)
-    for gx, values, chosen in zip(
-        padded, memory.cast(gy, padded.dtype, places), places, strict=True
-    ):
+    gradients = memory.cast(gy, padded.dtype, like=places)
+    for gx, values, chosen in zip(padded, gradients, places, strict=True):
         targets = taps.take(chosen.transpose(order))
         targets += corners.transpose(order)
         np.add.at(gx.ravel("K"), targets.ravel(), values.transpose(order).ravel())
@@ -110,9 +110,8 @@ def _first_places(x: np.ndarray, y: np.ndarray, windows: Windows) -> np.ndarray:
 
 
 def _add_up(node: Any, x: np.ndarray, cover_all: bool, divisor: int) -> Any:
-    windows = _windows(
-        x.shape[2:], (node.kh, node.kw), (node.sy, node.sx), (node.ph, node.pw), cover_all
-    )
+    kernel, stride, pad = (node.kh, node.kw), (node.sy, node.sx), (node.ph, node.pw)
+    windows = _windows(x.shape[2:], kernel, stride, pad, cover_all)
     if not windows.are_valid:
         return None
     y = _reduce(np.add, 0, memory.cast(x, memory.working_dtype(x)), windows)

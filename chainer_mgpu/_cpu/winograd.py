@@ -18,19 +18,17 @@ from chainer_mgpu._cpu import memory
 from chainer_mgpu._cpu.windows import Axis, Windows
 
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # they have half the rounding error of 0, 1, -1, 2, -2
-_MIN_CHANNELS = 32
-_MIN_TILES = 16
+_MIN_CHANNELS = 32  # with fewer, turning the tiles costs more than it saves
+_MIN_TILES = 16  # the same goes for turning the kernels
 
 
 def _evaluation(n_coefficients: int) -> np.ndarray:
-    """Takes a polynomial to its values at the points and at infinity, along both axes."""
-    matrix = np.vstack([np.vander(_POINTS, n_coefficients, True), np.eye(n_coefficients)[-1]])
-    return np.kron(matrix, matrix)
+    """Takes a polynomial to its values at the points and at infinity."""
+    return np.vstack([np.vander(_POINTS, n_coefficients, True), np.eye(n_coefficients)[-1]])
 
 
-_PIXELS = np.linalg.inv(_evaluation(6)).T
-_KERNELS = _evaluation(3)
-_OUTPUTS = _evaluation(4)
+_ALONG_ONE_AXIS = np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4)
+_PIXELS, _KERNELS, _OUTPUTS = (np.kron(matrix, matrix) for matrix in _ALONG_ONE_AXIS)
 
 
 def pays(windows: Windows, n_pictures: int, W_shape: tuple[int, ...]) -> bool:

@@ -265,7 +265,15 @@ def test_activations_and_sums(case):
     assert_equals_stock(F.relu, x)
     assert_equals_stock(lambda x: F.leaky_relu(x, slope), x)
     assert_equals_stock(lambda x: F.sum(x, axis, keepdims), x)
-    assert_equals_stock(lambda a, b: a + b, x, case.array(*case.pick(x.shape, x.shape[1:])))
+    n, channels = x.shape[:2]
+    shape = case.pick(x.shape, x.shape[1:], (channels, 1, 1), (n, channels, 1, 1))
+    assert_equals_stock(lambda a, b: a + b, x, case.array(*shape))
+
+
+def test_float16_sums_over_many_pixels_do_not_stall():
+    x = np.ones((2, 64, 64, 3), np.float16).transpose(0, 3, 1, 2)
+    assert F.sum(x, (0, 2, 3)).array.tolist() == [8192] * 3
+    assert F.sum_to(x, (2, 3, 1, 1)).array.ravel().tolist() == [4096] * 6
 
 
 @pytest.mark.parametrize("case", range(10), indirect=True)
@@ -279,6 +287,7 @@ LAYERS = {
     "convolution": lambda x: F.convolution_2d(x, W),
     "negative padding": lambda x: F.convolution_2d(x, W, pad=-1),
     "deconvolution": lambda x: F.deconvolution_2d(x, W),
+    "wrong bias": lambda x: F.deconvolution_2d(x, W, np.ones(8, np.float32)),
     "max pooling": lambda x: F.max_pooling_2d(x, 3, cover_all=False),
     "average pooling": lambda x: F.average_pooling_2d(x, 3),
     "unpooling": lambda x: F.unpooling_2d(x, 2),
