@@ -44,6 +44,9 @@ class Methods(Net):
     def other_loss(self, x, t):
         return doubled(self, x, t)
 
+    def make_loss(self, weight):
+        return lambda x, t: weight * self(x, t)
+
 
 class Shared(Net):
     def __init__(self):
@@ -356,6 +359,7 @@ CASES = {
         shared=lambda _: {"converter": lambda batch, device: concat_examples(batch[::-1], device)}
     ),
     "loss is a method": Case(Methods, shared=lambda model: {"loss_func": model.other_loss}),
+    "loss made by a method": Case(Methods, shared=lambda m: {"loss_func": m.make_loss(2.0)}),
     "loss is a partial": Case(shared=lambda m: {"loss_func": functools.partial(doubled, m)}),
     "lazy": Case(lambda: Net(lazy=True), n_steps=6),
     "lazy in a late branch": Case(lambda: Branching(True), lambda: InOrder(one_outlier(13))),

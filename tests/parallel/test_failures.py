@@ -147,9 +147,10 @@ def indirect(x, t):
 
 @pytest.mark.parametrize("workers", ["thread", "process"])
 def test_a_loss_closed_over_the_model_is_refused(workers):
-    model = Net()
     with pytest.raises(mgpu.InputError, match=r"closed over the model.*loss_func=model.method"):
-        make_updater(model, "cpu,cpu", loss_func=lambda x, t: model(x, t), workers=workers)
+        make_updater(
+            GLOBAL_MODEL, "cpu,cpu", loss_func=lambda x, t: GLOBAL_MODEL(x, t), workers=workers
+        )
     updater = make_updater(GLOBAL_MODEL, "cpu,cpu", loss_func=global_loss, workers=workers)
     with pytest.raises(mgpu.InputError, match=r"main model.*loss_func=model.method"):
         updater.update()

@@ -11,16 +11,18 @@ import chainer
 
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.model import graphs, guards
-from chainer_mgpu.parallel.model.cloning import closure_values
 from chainer_mgpu.parallel.model.members import Members
 
 
 def refuse_named_model(loss_func: Any, model: chainer.Link, role: str = "loss_func") -> None:
-    """Catch the plain case before any work: the function itself names the model."""
+    """Catch the plain case before any work: the function itself names the model.
+
+    One that holds it in a cell, as a method's inner function does, is copied with the replica's.
+    """
     if isinstance(loss_func, types.FunctionType):
         loads = (op for op in dis.get_instructions(loss_func) if op.opname == "LOAD_GLOBAL")
         named = [loss_func.__globals__.get(op.argval) for op in loads]
-        values = (*closure_values(loss_func), *(loss_func.__defaults__ or ()), *named)
+        values = (*(loss_func.__defaults__ or ()), *named)
         member_ids = {*map(id, model.links()), *map(id, model.params())}
         if any(id(value) in member_ids for value in values):
             raise InputError(f"{role} {loss_func.__name__} is closed over the model, {_fix(role)}")
