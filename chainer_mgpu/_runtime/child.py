@@ -36,6 +36,8 @@ def main(handle: int, parent_pid: int) -> None:
         if not cuda:
             # Chainer then takes CuPy for absent, and its libraries are never loaded.
             sys.modules.update(dict.fromkeys(("cupy", "cupyx", "cupy_backends")))  # type: ignore[arg-type]
+        if prepare := connection.recv():
+            prepare()
         target, args = pickle.loads(connection.recv_bytes())
         target(connection, *args)
     except BaseException:

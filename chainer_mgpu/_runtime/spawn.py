@@ -17,7 +17,7 @@ import time
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -97,6 +97,10 @@ class Child:
         env: Variables to add to this process's environment.
     """
 
+    # ``run`` sets these for its script: what each child calls first, and whether all get CuPy.
+    prepare: ClassVar[Callable[[], object] | None] = None
+    needs_cupy: ClassVar[Callable[[], bool]] = lambda: False
+
     def __init__(
         self,
         target: Callable[..., object],
@@ -117,7 +121,8 @@ class Child:
                 raise RunError(f"Cannot start {name} ({error}). Use fewer workers.") from error
         self.pid = self._process.pid
         self._kill = weakref.finalize(self, _kill, self._process, self.connection, os.getpid())
-        self.send((sys.argv, cuda))
+        self.send((sys.argv, cuda or Child.needs_cupy()))
+        self.send(Child.prepare)
         self.send_bytes(work)
 
     def send(self, obj: Any) -> None:

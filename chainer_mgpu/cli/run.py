@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+from pathlib import Path
 
 from chainer_mgpu._runtime import mpiexec
 from chainer_mgpu._runtime.flag_types import whole_number
@@ -12,6 +13,7 @@ from chainer_mgpu._runtime.installation import require_chainer
 from chainer_mgpu._runtime.spawn import thread_variables
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import script
+from chainer_mgpu.launch.command import Command
 from chainer_mgpu.launch.processes.job import supervise
 
 
@@ -29,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="of the generators, before the script (default: 0)",
     )
+    add(
+        "--resume",
+        action="store_true",
+        help="go on from the last checkpoint, although the command has changed or had finished",
+    )
+    add("--resume-from", metavar="FOLDER", help="the same, from the checkpoints in this folder")
     add("script", metavar="SCRIPT", help="a Python file that trains with Chainer")
     add("arguments", metavar="ARG", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -36,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         raise InputError(f"{args.script} is not a file. Name the script's .py file.")
+    if args.resume_from is not None and not any(Path(args.resume_from).glob("*.ckpt")):
+        raise InputError(f"--resume-from {args.resume_from}: name a folder that holds checkpoints.")
     if mpiexec.count_ranks() > 1:
         raise InputError(
             "`chainer-mgpu run` starts its own processes, so under mpiexec each rank would train "
@@ -46,7 +56,16 @@ def run(args: argparse.Namespace) -> int:
     size = _count_devices(args.devices) if args.per_device else 1
     if size > 1:
         env |= thread_variables(max((os.cpu_count() or 1) // size, 1))
-    command = script.Command(args.script, args.arguments, args.devices, args.per_device, args.seed)
+    resume = args.resume or args.resume_from is not None
+    command = Command(
+        args.script,
+        args.arguments,
+        args.devices,
+        args.per_device,
+        args.seed,
+        resume,
+        args.resume_from,
+    )
     unset = {name: value for name, value in env.items() if name not in os.environ}
     return supervise(functools.partial(script.main, command), size, unset)
 

@@ -15,7 +15,6 @@ from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu._runtime.spawn import Pickler
 from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.launch.context import Context
-from chainer_mgpu.launch.old_numpy import RestoreOnUnpickling
 from chainer_mgpu.launch.randomness import current_seed
 
 
@@ -33,7 +32,7 @@ def _prefetch(iterator: Any, seed: int, context: Context) -> None:
         return
     has_chosen = iterator.n_processes != multiprocessing.cpu_count()
     ours = PrefetchIterator(
-        _Dataset(iterator.dataset),
+        iterator.dataset,
         iterator.batch_size,
         iterator.repeat,
         iterator.order_sampler is not None,
@@ -65,26 +64,3 @@ class _HostOnlyPickler(Pickler):
         if isinstance(obj, cuda.ndarray | cuda.Device):
             raise TypeError("it holds arrays on a GPU")
         return super().reducer_override(obj)
-
-
-class _Dataset:
-    """The script's data set. A loader gets it bare, after NumPy's old names."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._dataset[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _second, (RestoreOnUnpickling(), self._dataset)
-
-
-def _second(first: Any, second: Any) -> Any:
-    return second

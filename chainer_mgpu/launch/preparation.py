@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from chainer.backend import Device
-from chainer.backends import cuda
-
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.checks.cudnn import prepare_gpus
 from chainer_mgpu._cuda.devices import describe, is_gpu, parse_devices
 from chainer_mgpu._runtime.power import keep_full_speed
-from chainer_mgpu.launch import context, old_numpy, randomness, trainers
+from chainer_mgpu.launch import context, old_names, placement, randomness, trainers
+from chainer_mgpu.launch.command import Command
 from chainer_mgpu.launch.one_process import mode as one_process
 from chainer_mgpu.launch.per_device import mode as per_device
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
+from chainer_mgpu.launch.resuming.history import History
 
 
-def prepare(spec: str, comm: LocalCommunicator | None, seed: int) -> None:
-    """``spec`` is the value of ``--devices``. ``comm`` is None without ``--per-device``."""
-    devices = parse_devices(spec, "--devices")
+def prepare(command: Command, comm: LocalCommunicator | None) -> History | None:
+    """``comm`` is None without ``--per-device``. Only the first process gets a history."""
+    devices = parse_devices(command.devices, "--devices")
     own = devices if comm is None else [devices[comm.rank]]
     keep_full_speed()
     if gpus := sorted({device.device.id for device in own if is_gpu(device)}):
@@ -29,19 +28,13 @@ def prepare(spec: str, comm: LocalCommunicator | None, seed: int) -> None:
     else:
         current.tell(f"One process runs on each of {', '.join(map(describe, devices))}.")
         per_device.install(current, comm)
-    trainers.add_checkpointers(current)
-    trainers.send_evaluation_to_the_model(current)
-    _redirect_gpu_numbers(own)
-    old_numpy.restore_here_and_in_children()
+    placement.install(own)
+    old_names.restore_here_and_in_children()
     # Every process, and every restart, must split the data and draw the first weights alike.
-    randomness.seed_all(seed, own)
-    randomness.seed_random_splits(seed)
+    randomness.seed_all(command.seed, own)
+    randomness.seed_random_splits(command.seed)
     own[0].use()
     memory.cap(own[0])  # for all that the script computes outside our replicas
-
-
-def _redirect_gpu_numbers(devices: list[Device]) -> None:
-    """A GPU among ``devices`` stays itself. Any other becomes the first of them, or the CPU."""
-    gpus = {device.device.id: device for device in devices if is_gpu(device)}
-    other = next(iter(gpus.values()), devices[0])
-    cuda.choose_device = lambda number: gpus.get(number, other)
+    history = History(command) if comm is None or comm.rank == 0 else None
+    trainers.add_checkpointers(current, history)
+    return history

@@ -9,25 +9,20 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
 
 from chainer_mgpu._runtime.installation import require_chainer
 from chainer_mgpu._runtime.messages import exit_code_of
-from chainer_mgpu.errors import MgpuError
+from chainer_mgpu.errors import InputError, MgpuError
+from chainer_mgpu.launch.command import Command
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 from chainer_mgpu.launch.processes.mailbox import Mailbox
 
 _INTERRUPTED_EXIT_CODE = 130
-
-
-class Command(NamedTuple):
-    """What the user has typed."""
-
-    script: str
-    arguments: list[str]
-    devices: str
-    per_device: bool
-    seed: int
+# Frames that would make a script's own missing file look like a fault of ours.
+_WRAPPERS = tuple(
+    str(Path("launch", name))
+    for name in ("patching.py", "resuming/fingerprint.py", "resuming/new_folders.py")
+)
 
 
 def main(command: Command, connection: Connection, rank: int, size: int) -> None:
@@ -38,10 +33,7 @@ def main(command: Command, connection: Connection, rank: int, size: int) -> None
     mailbox = Mailbox(connection, rank, size)
     exit_code, cause = 0, ""
     try:
-        _prepare(command, mailbox)
-        # The first goes ahead until it needs the others, so it alone makes folders and caches.
-        if rank == 0 or mailbox.wait_for_first_message(0):
-            _run(command)
+        _run(command, mailbox)
     except BaseException as error:
         exit_code, cause = _explain(error, command.script)
     if size > 1 and exit_code == 1:
@@ -51,18 +43,28 @@ def main(command: Command, connection: Connection, rank: int, size: int) -> None
     mailbox.report_end(exit_code, cause)
 
 
-def _prepare(command: Command, mailbox: Mailbox) -> None:
+def _run(command: Command, mailbox: Mailbox) -> None:
     require_chainer()  # first, as it explains what the next import would only stumble over
-    from chainer_mgpu.launch import preparation
+    from chainer_mgpu.launch import old_chainer, preparation
 
     comm = LocalCommunicator(mailbox) if command.per_device else None
-    preparation.prepare(command.devices, comm, command.seed)
-
-
-def _run(command: Command) -> None:
+    history = preparation.prepare(command, comm)
+    # The first goes ahead until it needs the others, so it alone makes folders and caches.
+    if mailbox.rank > 0 and not mailbox.wait_for_first_message(0):
+        return
     sys.argv[:] = [command.script, *command.arguments]
     sys.path.insert(0, str(Path(command.script).resolve().parent))
-    runpy.run_path(command.script, run_name="__main__")
+    try:
+        runpy.run_path(command.script, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    except Exception as error:
+        if edit := old_chainer.explain(error):
+            raise InputError(edit) from None
+        raise
+    if history is not None:
+        history.finish()
 
 
 def _explain(error: BaseException, script: str) -> tuple[int, str]:
@@ -80,4 +82,6 @@ def _explain(error: BaseException, script: str) -> tuple[int, str]:
         frames = frames.tb_next
     if not isinstance(error, SyntaxError):
         frames = frames or error.__traceback__
-    return 1, "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    shown = traceback.TracebackException(type(error), error, frames)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.endswith(_WRAPPERS)]
+    return 1, "".join(shown.format()).rstrip()

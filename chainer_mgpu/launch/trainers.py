@@ -1,64 +1,82 @@
-"""Give every trainer of a script a checkpointer, and evaluators the device of the model."""
+"""Give every trainer of a script a checkpointer."""
 
 from __future__ import annotations
 
 import collections
 import os
 import weakref
+from pathlib import Path
 from typing import Any
 
 import chainer
 from chainer import training
 
-from chainer_mgpu._cuda.devices import is_gpu
-from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu._runtime import files
+from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.checkpoint import Checkpointer
+from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around
+from chainer_mgpu.launch.resuming.history import History, Start
+from chainer_mgpu.launch.resuming.records import Place
 
 
-def add_checkpointers(context: Context) -> None:
+def add_checkpointers(context: Context, history: History | None) -> None:
+    """Only the first process has a ``history``, and decides for all."""
     snapshots: weakref.WeakKeyDictionary[training.Trainer, str] = weakref.WeakKeyDictionary()
-    seen: weakref.WeakSet[training.Trainer] = weakref.WeakSet()
-    n_trainers: collections.Counter[str] = collections.Counter()  # in each output folder
+    n_trainers: collections.Counter[Path] = collections.Counter()  # in each output folder
 
     @around(chainer.serializers.npz, "load_npz")
     def load_npz(stock: Stock, file: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
-        stock(file, obj, *args, **kwargs)
         is_plain = isinstance(file, str | os.PathLike) and not args and not kwargs
         if isinstance(obj, training.Trainer) and is_plain:
+            _load_snapshot(stock, file, obj)
             snapshots[obj] = os.path.abspath(file)
+        else:
+            stock(file, obj, *args, **kwargs)
 
     @around(training.Trainer, "run")
     def run(stock: Stock, trainer: training.Trainer, show_loop_exception_msg: bool = True) -> None:
-        if trainer in seen or trainer._checkpointer is not None:
+        if trainer._checkpointer is not None:
             stock(trainer, False)  # the error is printed when the script ends
             return
-        seen.add(trainer)
-        if context.comm is not None and not context.uses_chainermn:
-            trainer.out = context.comm.bcast(trainer.out)  # it may be named after the time
-        folder = os.path.abspath(trainer.out)
+        ranks = Ranks(context.comm)
+        own_out, out = trainer.out, ranks.gather("a trainer", trainer.out)[0]
+        if not context.uses_chainermn:
+            trainer.out = out  # it may be named after the time
+        folder = Path(os.path.abspath(out))
         n_trainers[folder] += 1
         name = "checkpoint" if n_trainers[folder] == 1 else f"checkpoint{n_trainers[folder]}"
-        checkpointer = Checkpointer(name)
+        if own_out != out:
+            _join_the_first(Folder(Path(own_out), name, ranks.rank, ranks.size), folder)
+        ranks.gather("a trainer", None)
+        start = Start() if history is None else history.begin(trainer, name, snapshots.get(trainer))
+        start = ranks.gather("a trainer", start)[0]
+        checkpointer = Checkpointer(name, folder)
         trainer.extend(checkpointer)
-        checkpointer.maybe_load(trainer, source=snapshots.get(trainer))
-        context.tell(f"Checkpoints go to {trainer.out}. The same command resumes from them.")
-        trainer.run()
+        if start.source or Place(folder, name).checkpoints():
+            checkpointer.maybe_load(trainer, source=start.source, script_wins=start.script_wins)
+        context.tell(f"Checkpoints go to {out}. After a stop, the same command resumes from them.")
+        if n_trainers.total() > 1:
+            context.tell("Add --resume then, or the script's finished trainers train again.")
+        if history is None:
+            trainer.run()
+            return
+        with history.running(trainer):
+            trainer.run()
 
 
-def send_evaluation_to_the_model(context: Context) -> None:
-    """``run`` may have moved a model that the script, by its flags, keeps on the CPU."""
+def _load_snapshot(load_npz: Stock, file: Any, trainer: training.Trainer) -> None:
+    try:
+        load_npz(file, trainer)
+    except KeyError:
+        if trainer._checkpointer is not None:
+            raise
+        # Chainer 5 saved no state for several triggers. Our checkpointer loads what there is.
+        load_npz(file, trainer.updater, path="updater/")
 
-    @around(training.extensions.Evaluator, "__call__")
-    def call(stock: Stock, evaluator: Any, *args: Any, **kwargs: Any) -> Any:
-        device = getattr(getattr(evaluator, "_targets", {}).get("main"), "device", None)
-        if device is not None and is_gpu(device):
-            evaluator.device = device
-        elif device is not None and is_gpu(context.devices[0]):
-            warn(
-                "The evaluator's model is on the CPU, and training is on a GPU. If it is a copy "
-                "of the trained model, it no longer shares its weights. Pass the script's own "
-                "flag for a GPU, such as --gpu 0."
-            )
-        return stock(evaluator, *args, **kwargs)
+
+def _join_the_first(own: Folder, folder: Path) -> None:
+    """Under 0.2.0, a ChainerMN rank with an output folder of its own saved there."""
+    for path in map(own.file, own.iterations()):
+        files.rename(path, folder / path.name)

@@ -44,7 +44,7 @@ def test_a_fault_in_the_second_process_ends_the_job_with_its_cause(fault, tmp_pa
     assert not (tmp_path / "result/model.npz").exists()
 
 
-WAIT_FOR_A_SIGNAL = """if "stop" in sys.argv and self.iteration == 2 and RANK == 0:
+WAIT_FOR_A_SIGNAL = """if self.iteration == 2 and RANK == 0 and not os.path.exists("waiting"):
                 from chainer_mgpu.checkpoint.signals import _listening
                 open("waiting", "w").close()
                 while not _listening[0].received: time.sleep(0.01)"""
@@ -68,7 +68,7 @@ def stop_in_the_third_step(action, folder):
     """Returns the exit code, and the command without its output folder."""
     script = write_script(folder, OWN_UPDATER.format(WAIT_FOR_A_SIGNAL))
     arguments = ["--devices", "cpu,cpu", "--per-device", str(script)]
-    command = [sys.executable, "-c", STOPPABLE.format(action), "run", *arguments, "parts", "stop"]
+    command = [sys.executable, "-c", STOPPABLE.format(action), "run", *arguments, "parts"]
     result = start(command, folder, exit_code=None)
     assert "Stopped at iteration 3" in result.stderr
     assert len(list(folder.glob("parts/checkpoint_iter_3.*.ckpt"))) == 2

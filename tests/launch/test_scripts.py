@@ -49,7 +49,9 @@ def assert_same_training(script, out, truth):
 def train_whole_and_resumed(command, folder):
     """The runs named random have dropout, noise or augmentation."""
     first = start([*command, "whole:7", "resumed:3", "random-whole:7", "random-resumed:3"], folder)
-    second = start([*command, "resumed:7", "random-resumed:7"], folder)
+    second = start(
+        [*RUN, "--resume", *command[len(RUN) :], "resumed:7", "random-resumed:7"], folder
+    )
     assert second.stderr.count("at iteration 3") == 2
     assert "Warning" not in first.stderr + second.stderr
     for kind in ("", "random-"):

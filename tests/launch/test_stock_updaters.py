@@ -92,7 +92,7 @@ def test_each_keeps_its_own_maths(devices, tmp_path):
     stopped.updater._iterators["main"] = SerialIterator(POINTS[::2], 2, shuffle=False)
     chainer.serializers.save_npz(tmp_path / "snapshot.npz", stopped)
 
-    result = run_body(tmp_path, SCRIPT, devices=devices)
+    result = run_body(tmp_path, SCRIPT, "--resume", devices=devices)
 
     # MultiprocessParallelUpdater needs NCCL. It is ParallelUpdater with a changed lr or eps.
     expected = {

@@ -59,6 +59,7 @@ def test_equals_standard_updater(name, devices, tmp_path, request):
         pytest.param("edited attributes", marks=pytest.mark.windows),
         "batchnorm at weight 0",
         "lambda over self",
+        "loss made by a method",
         "ragged examples",
         "stock extensions",
         "unregistered variables",

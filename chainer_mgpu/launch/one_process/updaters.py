@@ -16,6 +16,7 @@ from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import context as contexts
 from chainer_mgpu.launch import loading
 from chainer_mgpu.launch.context import Context
+from chainer_mgpu.launch.placement import copies_following
 from chainer_mgpu.parallel import ParallelUpdater as OurUpdater
 from chainer_mgpu.parallel.updater import only_main
 
@@ -35,6 +36,10 @@ class _Updater(OurUpdater):
 
     def _start(self, stock_name: str, iterator: Any, optimizer: Any, **options: Any) -> None:
         context = _context()
+        others = {}
+        if isinstance(iterator, Mapping) and "main" in iterator:
+            others = {name: each for name, each in iterator.items() if name != "main"}
+            iterator = iterator["main"]
         iterator = only_main(iterator, "iterator", _ADD_THE_FLAG)
         optimizer = only_main(optimizer, "optimizer", _ADD_THE_FLAG)
         if options.get("reduction") != "sum" and _uses_multibox_loss(optimizer.target):
@@ -43,10 +48,12 @@ class _Updater(OurUpdater):
             options.setdefault("shard_weight", count_positives)
             context.tell("The model calls multibox_loss, so devices count by their matched boxes.")
         devices = _model_first(context.devices, optimizer.target.device)
-        OurUpdater.__init__(self, iterator, optimizer, devices=devices, **options)
+        with copies_following():
+            OurUpdater.__init__(self, iterator, optimizer, devices=devices, **options)
         names = ", ".join(describe(device) for device in devices)
         context.tell(f"{stock_name} is replaced by chainer_mgpu.ParallelUpdater, on {names}.")
         loading.prefetch(self._iterators.values(), context)
+        self._iterators.update(others)
 
     def _start_summing(
         self, stock_name: str, iterator: Any, optimizer: Any, n_devices: int, **options: Any
@@ -82,10 +89,14 @@ class StandardUpdater(_Updater):
         if input_device is not None:
             _context().tell("input_device is left out: each device gets its part of the batch.")
         if device is not None and chainer.get_device(device) in _context().devices:
-            only_main(optimizer, "optimizer", _ADD_THE_FLAG).target.to_device(device)
+            with copies_following():
+                only_main(optimizer, "optimizer", _ADD_THE_FLAG).target.to_device(device)
         self._start(
             "StandardUpdater", iterator, optimizer, auto_new_epoch=auto_new_epoch, **options
         )
+
+    def _next_batch(self) -> Any:
+        return self._iterators["main"].next()  # any others are for the script's extensions
 
 
 class ParallelUpdater(_Updater):

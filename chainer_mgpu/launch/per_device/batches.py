@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import chainer
@@ -23,6 +24,18 @@ class Batches:
     def __init__(self, comm: LocalCommunicator) -> None:
         self._comm = comm
         self._n_examples: int | None = None
+        self._is_whole = False
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Extensions run one process at a time, and read whole batches."""
+        randomness.copy_first_state(self._comm)
+        self._is_whole = True
+        try:
+            yield
+        finally:
+            self._is_whole = False
+            randomness.reseed_host(self._comm.rank)
 
     def weight(self) -> float:
         """The number of examples in this process's latest part."""
@@ -60,6 +73,8 @@ class Batches:
             self._prefetch_own_part(iterator._sampler)
 
         def __next__(iterator: Any) -> Any:
+            if self._is_whole:
+                return stock(iterator)
             randomness.copy_first_state(self._comm)  # so that all shuffle alike
             return take(stock, iterator)
 

@@ -17,6 +17,7 @@ from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around
 from chainer_mgpu.launch.per_device import observations
+from chainer_mgpu.launch.per_device.batches import Batches
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 
 _REPORTS = (
@@ -26,7 +27,7 @@ _REPORTS = (
 _ALIKE_EVERYWHERE = (triggers.IntervalTrigger, triggers.ManualScheduleTrigger, triggers.OnceTrigger)
 
 
-def install(context: Context, comm: LocalCommunicator) -> None:
+def install(context: Context, comm: LocalCommunicator, batches: Batches) -> None:
     if comm.size == 1:
         return
     ranks = Ranks(comm)
@@ -40,7 +41,7 @@ def install(context: Context, comm: LocalCommunicator) -> None:
             if not context.uses_chainermn:
                 context.tell("Only the first process prints, and writes reports and snapshots.")
                 for name, entry in trainer._extensions.items():
-                    _adapt(name, entry, ranks, undo)
+                    _adapt(name, entry, ranks, batches, undo)
             stock(trainer, *args, **kwargs)
 
     def save(stock: Stock, *args: Any, **kwargs: Any) -> None:
@@ -67,7 +68,9 @@ class _StandIn:
         return getattr(self._stood_in_for, name)
 
 
-def _adapt(name: str, entry: Any, ranks: Ranks, undo: contextlib.ExitStack) -> None:
+def _adapt(
+    name: str, entry: Any, ranks: Ranks, batches: Batches, undo: contextlib.ExitStack
+) -> None:
     extension, trigger = entry.extension, entry.trigger
     package = getattr(extension, "__module__", "").partition(".")[0]
     call: Callable[..., Any] | None = None
@@ -83,7 +86,8 @@ def _adapt(name: str, entry: Any, ranks: Ranks, undo: contextlib.ExitStack) -> N
     elif package == "chainer_mgpu":
         return
     elif package != "chainer":
-        call = functools.partial(_in_turns, ranks, f'extension "{name}"', extension)
+        in_turns = functools.partial(_in_turns, ranks, f'extension "{name}"', extension)
+        call = batches.whole()(in_turns)
     if call is not None:
         undo.callback(setattr, entry, "extension", extension)
         entry.extension = _StandIn(extension, call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import chainer
@@ -13,6 +14,7 @@ from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around
 from chainer_mgpu.launch.per_device import extensions, observations
 from chainer_mgpu.launch.per_device.batches import Batches
+from chainer_mgpu.launch.placement import copies_following
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 from chainer_mgpu.parallel.between_ranks import RankExchange
 
@@ -64,7 +66,15 @@ def install(context: Context, comm: LocalCommunicator) -> None:
             stock(updater)
         observations.average(ranks.Ranks(comm), batches.weight())
 
-    extensions.install(context, comm)
+    @around(os, "mkdir")
+    def mkdir(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(*args, **kwargs)
+        except FileExistsError:
+            if comm.rank == 0 or context.uses_chainermn:  # else the first process has made it
+                raise
+
+    extensions.install(context, comm, batches)
     for kind in (updaters.ParallelUpdater, updaters.MultiprocessParallelUpdater):
         around(kind, "__init__")(_refuse)
 
@@ -73,7 +83,8 @@ def _move(updater: Any, device: chainer.backend.Device) -> None:
     """The script's flags may have asked for the CPU."""
     updater._device = updater._input_device = device
     for optimizer in updater.get_all_optimizers().values():
-        optimizer.target.to_device(device)
+        with copies_following():
+            optimizer.target.to_device(device)
 
 
 def _refuse(stock: Stock, refused: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,93 @@
+"""Names that Python and its libraries have dropped since Chainer 7, put back for a script."""
+
+from __future__ import annotations
+
+import collections.abc
+import importlib
+import multiprocessing
+import multiprocessing.spawn
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL import Image
+
+from chainer_mgpu._runtime import spawn
+from chainer_mgpu.launch.resuming.fingerprint import own_modules
+
+_BUILT_IN = {"bool": bool, "complex": complex, "float": float, "int": int}
+_OF_NUMPY: dict[str, Any] = {
+    **_BUILT_IN,
+    **{"object": object, "str": str, "long": int, "unicode": str, "bool8": np.bool_},
+    **{"complex_": np.complex128, "float_": np.float64, "string_": np.bytes_, "unicode_": np.str_},
+    **dict.fromkeys(("Inf", "Infinity", "PINF", "infty"), np.inf),
+    **dict.fromkeys(("NAN", "NaN"), np.nan),
+    "NINF": -np.inf,
+    **{"alltrue": np.all, "cumproduct": np.cumprod, "product": np.prod, "sometrue": np.any},
+    **{"alen": len, "round_": np.round, "row_stack": np.vstack},
+    "asscalar": lambda array: array.item(),
+    "asfarray": lambda array, dtype=np.float64: np.asarray(array, dtype),
+    "in1d": lambda values, *args, **kwargs: np.isin(values, *args, **kwargs).ravel(),
+}
+_NOW_PRIVATE_IN_CUPY = (
+    *("binary", "core", "creation", "indexing", "io", "logic", "manipulation", "math", "misc"),
+    *("padding", "sorting", "statistics", "util"),
+)
+
+
+def restore() -> None:
+    """Names that are still there stay as they are."""
+    _add(np, _OF_NUMPY)
+    _add(collections, {name: getattr(collections.abc, name) for name in collections.abc.__all__})
+    _add(time, {"clock": time.perf_counter})
+    _add(Image, {"ANTIALIAS": Image.Resampling.LANCZOS})
+    for load in (yaml.load, yaml.load_all):
+        load.__defaults__ = (yaml.FullLoader,)
+    from chainer.backends import cuda  # late: a child may have hidden CuPy first
+
+    if cuda.available:
+        _restore_cupy(cuda.cupy)
+
+
+def _restore_cupy(cupy: Any) -> None:
+    for name in _NOW_PRIVATE_IN_CUPY:
+        _add(cupy, {name: importlib.import_module(f"cupy._{name}")})
+        for private, module in list(sys.modules.items()):
+            if f"{private}.".startswith(f"cupy._{name}."):
+                sys.modules.setdefault(private.replace("._", ".", 1), module)
+    _add(cupy, {**_BUILT_IN, "bool8": np.bool_, "scatter_add": cupy.add.at})
+    _add(cupy, {"sparse": importlib.import_module("cupyx.scipy.sparse")})
+    sys.modules.setdefault("cupy.sparse", cupy.sparse)
+    for module in (cupy.cuda, cupy.cuda.compiler):
+        _add(module, {"compile_with_cache": cupy.cuda.compiler._compile_module_with_cache})
+
+
+def _add(module: Any, names: dict[str, Any]) -> None:
+    for name, value in names.items():
+        vars(module).setdefault(name, value)
+
+
+def _mentions_cupy() -> bool:
+    """Whether a child may import a module of the script's that cannot do without CuPy."""
+    paths = [path for name, path in own_modules().items() if name != "__main__"]
+    return any(b"cupy" in path.read_bytes() for path in paths if path.is_file())
+
+
+class _RestoreOnUnpickling:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ()
+
+
+def restore_here_and_in_children() -> None:
+    """``multiprocessing`` runs the script again in each child, after unpickling this data."""
+    restore()
+    spawn.Child.prepare, spawn.Child.needs_cupy = restore, _mentions_cupy
+    stock = multiprocessing.spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return {**stock(name), "old_names": _RestoreOnUnpickling()}
+
+    multiprocessing.spawn.get_preparation_data = get_preparation_data
+    multiprocessing.set_forkserver_preload([])  # else the server would run the script first
