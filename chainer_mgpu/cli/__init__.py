@@ -29,7 +29,7 @@ _COMMANDS = {
     "compare": "compare runs by their scores and the flags that differ",
     "bench": "measure training speed on this machine's devices",
 }
-_NEED_CHAINER = ("train", "eval", "predict", "export")
+_NEED_CHAINER = ("train", "eval", "predict", "export", "bench")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

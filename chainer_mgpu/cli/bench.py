@@ -5,16 +5,17 @@ from __future__ import annotations
 import argparse
 
 from chainer_mgpu._cuda.checks.cudnn import prepare_gpus
+from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._runtime.flag_types import real_number, whole_number
-from chainer_mgpu._runtime.installation import require_chainer
-
-_MODELS = ["ssd300", "ssd512", "ssd-resnet18", "ssd-tiny", "resnet18", "resnet50"]
+from chainer_mgpu.bench import report
+from chainer_mgpu.classification.models import MODELS as CLASSIFIERS
+from chainer_mgpu.detection.models import MODELS as DETECTORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--devices", default="auto", help="0,1 or cpu,cpu (default: every GPU, else the CPU)")
-    add("--model", nargs="+", choices=_MODELS, default=["ssd300", "resnet50"])
+    add("--model", nargs="+", choices=[*DETECTORS, *CLASSIFIERS], default=["ssd300", "resnet50"])
     add(
         "--batchsize",
         type=whole_number(1, 4096),
@@ -30,10 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_chainer()
-    from chainer_mgpu._cuda.devices import is_gpu, parse_devices
-    from chainer_mgpu.bench import report
-
     devices = parse_devices(args.devices, "--devices")
     if gpus := sorted({device.device.id for device in devices if is_gpu(device)}):
         prepare_gpus(gpus)
