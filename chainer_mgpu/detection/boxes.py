@@ -59,3 +59,38 @@ def suppress_by_class(
     """:func:`suppress` within each class, for boxes that are ordered by ``label``."""
     classes = np.split(np.arange(len(label)), np.flatnonzero(np.diff(label)) + 1)
     return np.concatenate([rows[suppress(bbox[rows], score[rows], thresh)] for rows in classes])
+
+
+def choose_boxes(
+    bbox: np.ndarray,
+    scores: np.ndarray,
+    nms_thresh: float | None = 0.45,
+    score_thresh: float = 0.6,
+    max_candidates: int | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The detections among all the boxes that a network gives for one picture.
+
+    Args:
+        bbox: ``(K, 4)`` float32 boxes.
+        scores: ``(C, K)``, each box's score for each class.
+        nms_thresh: The IoU of non-maximum suppression within a class, or None for none.
+        score_thresh: The lowest score to keep.
+        max_candidates: Consider only this many of the best (box, class) pairs, which bounds
+            the time that an untrained model takes. A score above 0.5 is always considered.
+
+    Returns:
+        ``bbox`` ``(R, 4)`` float32, ``label`` ``(R,)`` int32 and ``score`` ``(R,)`` float32,
+        ordered by class.
+    """
+    label, index = np.nonzero((scores >= score_thresh) & np.isfinite(bbox).all(axis=1))
+    score = scores[label, index]
+
+    if max_candidates is not None and len(score) > max_candidates:
+        considered = score > 0.5
+        considered[np.argpartition(-score, max_candidates)[:max_candidates]] = True
+        label, index, score = label[considered], index[considered], score[considered]
+
+    if nms_thresh is not None:
+        kept = suppress_by_class(bbox[index], label, score, nms_thresh)
+        label, index, score = label[kept], index[kept], score[kept]
+    return bbox[index], label.astype(np.int32), score.astype(np.float32)

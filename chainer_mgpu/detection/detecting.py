@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chainer
 import numpy as np
 from chainercv.links.model.ssd import SSD
-from chainercv.transforms import resize_bbox
 
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu.detection import tiles
-from chainer_mgpu.detection.boxes import suppress_by_class
-from chainer_mgpu.detection.ssd.coder import BoxCoder
+from chainer_mgpu.detection.boxes import choose_boxes, suppress_by_class
+from chainer_mgpu.detection.coding import coder_of, fitting_of, tile_of
 from chainer_mgpu.detection.ssd.default_boxes import object_shares
 from chainer_mgpu.detection.ssd.loss import weight_dtype
 
@@ -58,7 +58,7 @@ def detect(
     """
     if len(imgs) == 0:
         return []
-    tile = getattr(model, "tile", None)
+    tile = tile_of(model)
     if tile:
         return [_detect_in_windows(model, img, tile, max_candidates) for img in imgs]
     return _detect_whole(model, imgs, max_candidates)
@@ -88,8 +88,9 @@ def _detect_in_windows(
 ) -> Detections:
     pixels, shape = img.transpose(1, 2, 0), img.shape[1:]
     corners = tiles.window_corners(shape, tile)
-    fill = np.ravel(model.mean)
-    at_once = max(1, _PIXELS_AT_ONCE // model.insize**2)
+    fitting = fitting_of(model)
+    fill = fitting.fill
+    at_once = max(1, _PIXELS_AT_ONCE // math.prod(fitting.size))
     in_a_window = None
     if max_candidates is not None:
         in_a_window = max(max_candidates // len(corners), _FEWEST_CANDIDATES)
@@ -115,22 +116,27 @@ def _detect_whole(
 ) -> list[Detections]:
     device = model.device
     with chainer.using_device(device):
-        if type(model).predict is not SSD.predict:
+        if _predicts_by_itself(model):
             found = zip(*model.predict(imgs), strict=True)
             return [Detections(*map(chainer.backends.cuda.to_cpu, arrays)) for arrays in found]
-        x = np.stack([model._prepare(img) for img in imgs]).astype(weight_dtype(model))
+        coder = coder_of(model)
+        x = np.stack([coder.fitting.prepare(img) for img in imgs]).astype(weight_dtype(model))
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             outputs = model(device.send(x))
-        mb_locs, mb_confs = (
+        offsets, logits = (
             chainer.backends.cuda.to_cpu(y.array).astype(np.float32, copy=False) for y in outputs
         )
 
-    coder = BoxCoder.of(model)
     detections = []
-    for img, mb_loc, mb_conf in zip(imgs, mb_locs, mb_confs, strict=True):
-        bbox, label, score = coder.decode(
-            mb_loc, mb_conf, model.nms_thresh, model.score_thresh, max_candidates
+    for i, img in enumerate(imgs):
+        bbox, scores = coder.decode(offsets[i], logits[i])
+        bbox, label, score = choose_boxes(
+            bbox, scores, model.nms_thresh, model.score_thresh, max_candidates
         )
-        bbox = resize_bbox(bbox, (model.insize, model.insize), img.shape[1:])
-        detections.append(Detections(bbox, label, score))
+        detections.append(Detections(coder.fitting.to_picture(bbox, img.shape[1:]), label, score))
     return detections
+
+
+def _predicts_by_itself(model: Any) -> bool:
+    kind = type(model)
+    return kind.predict is not SSD.predict or kind._prepare is not SSD._prepare

@@ -1,4 +1,4 @@
-"""Training examples for an SSD. Loaders run this without Chainer, and so without CUDA."""
+"""Training examples for a detector. Loaders run this without Chainer, and so without CUDA."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from chainer_mgpu._runtime.messages import join_few
 from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.detection import tiles
 from chainer_mgpu.detection.augmentation import Augmentation, choose_augmentation
-from chainer_mgpu.detection.ssd.coder import BoxCoder
+from chainer_mgpu.detection.coding import coder_of, tile_of
+from chainer_mgpu.detection.fitting import to_pixels
 from chainer_mgpu.errors import InputError
 
 Labelled = tuple[np.ndarray, np.ndarray, np.ndarray]  # pixels, bbox, label
@@ -46,11 +47,9 @@ class TrainingSet:
         self._dataset = dataset
         self._reads_pixels = isinstance(dataset, BoxedPictures)
         self._augmentation = augmentation
-        self._coder = BoxCoder.of(model)
+        self._coder = coder_of(model)
         self._transform = transform
-        self._size = model.insize
-        self._tile = getattr(model, "tile", None)
-        self._mean = np.broadcast_to(np.ravel(model.mean), 3).astype(np.float32)
+        self._tile = tile_of(model)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -60,13 +59,10 @@ class TrainingSet:
             return [self[i] for i in range(len(self))[index]]
         example = self._read(index)
         if self._tile:
-            example = tiles.draw_window(*example, self._tile, self._mean)
+            example = tiles.draw_window(*example, self._tile, self._coder.fitting.fill)
         if self._transform:
             example = _checked(self._transform(*example))
-        pixels, bbox, label = self._augmentation(*example, self._size, self._mean)
-        img = np.ascontiguousarray(pixels.transpose(2, 0, 1), dtype=np.float32)
-        img -= self._mean[:, None, None]
-        return (img, *self._coder.encode(bbox, label))
+        return self._coder.targets(*example, self._augmentation)
 
     @property
     def path(self) -> Callable[[int], str]:
@@ -82,7 +78,7 @@ class TrainingSet:
             raise InputError(
                 f"Example {index} has an image of shape {img.shape}. Give (3, H, W) RGB images."
             )
-        pixels = np.clip(img, 0, 255).transpose(1, 2, 0).astype(np.uint8, order="C")
+        pixels = to_pixels(img).copy()  # a transform may edit it
         return pixels, np.reshape(bbox, (-1, 4)).astype(np.float32), np.asarray(label, np.int32)
 
 

@@ -7,7 +7,7 @@ from chainercv.utils import non_maximum_suppression
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chainer_mgpu.detection.boxes import suppress
+from chainer_mgpu.detection.boxes import choose_boxes, suppress
 from chainer_mgpu.detection.ssd.coder import BoxCoder
 
 from .helpers import random_boxes
@@ -24,7 +24,11 @@ seeds = st.integers(0, 2**31)
 
 
 def ours(stock):
-    return BoxCoder.of(SimpleNamespace(coder=stock))
+    return BoxCoder.of(SimpleNamespace(coder=stock, insize=300, mean=0))
+
+
+def decode(mb_loc, mb_conf, *thresholds):
+    return choose_boxes(*ours(FEW_BOXES).decode(mb_loc, mb_conf), *thresholds)
 
 
 @pytest.mark.parametrize("stock", [SSD300_BOXES, FEW_BOXES], ids=["ssd300", "few"])
@@ -65,7 +69,7 @@ def outputs(seed):
 
 @given(seeds, st.sampled_from([None, 0.45]), st.sampled_from([0.01, 0.6, 1.1]))
 def test_decoding_equals_chainercv(seed, nms_thresh, score_thresh):
-    bbox, label, score = ours(FEW_BOXES).decode(*outputs(seed), nms_thresh, score_thresh)
+    bbox, label, score = decode(*outputs(seed), nms_thresh, score_thresh)
     expected = FEW_BOXES.decode(*outputs(seed), nms_thresh, score_thresh)
     np.testing.assert_allclose(bbox, expected[0], atol=1e-4)
     np.testing.assert_equal((label, score), expected[1:])
@@ -75,7 +79,7 @@ def test_decoding_equals_chainercv(seed, nms_thresh, score_thresh):
 def test_a_confident_detection_survives_overflow(logits):
     mb_loc, mb_conf = np.zeros((160, 4), np.float32), np.zeros((160, 2), np.float32)
     mb_conf[0] = logits
-    bbox, label, score = ours(FEW_BOXES).decode(mb_loc, mb_conf)
+    bbox, label, score = decode(mb_loc, mb_conf)
     assert (bbox.tolist(), label.tolist(), score.tolist()) == ([[-5, -5, 55, 55]], [0], [1])
 
 
@@ -83,14 +87,14 @@ def test_wild_offsets_give_finite_boxes():
     mb_loc, mb_conf = np.zeros((160, 4), np.float32), np.zeros((160, 2), np.float32)
     mb_conf[:2, 1] = 9
     mb_loc[0, 2:], mb_loc[1] = 1e4, np.nan
-    bbox = ours(FEW_BOXES).decode(mb_loc, mb_conf)[0]
+    bbox = decode(mb_loc, mb_conf)[0]
     assert len(bbox) == 1
     assert np.isfinite(bbox).all()
 
 
 @pytest.mark.parametrize("limit", [3, 200])
 def test_the_candidate_limit_drops_only_the_weakest(limit):
-    everything = ours(FEW_BOXES).decode(*outputs(0), None, 0.01)[2]
-    limited = ours(FEW_BOXES).decode(*outputs(0), None, 0.01, limit)[2]
+    everything = decode(*outputs(0), None, 0.01)[2]
+    limited = decode(*outputs(0), None, 0.01, limit)[2]
     n_kept = max(limit, (everything > 0.5).sum())
     np.testing.assert_array_equal(np.sort(limited), np.sort(everything)[-n_kept:])

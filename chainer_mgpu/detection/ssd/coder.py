@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from chainer_mgpu.detection.boxes import iou_matrix, suppress_by_class
+from chainer_mgpu.detection.augmentation import Augmentation
+from chainer_mgpu.detection.boxes import iou_matrix
+from chainer_mgpu.detection.fitting import Stretch
 
 _MIN_IOU = 1e-6  # an object that overlaps no default box by more than this is not learned
 MAX_LOG_SCALE = 20  # keeps the area of a decoded box inside float32
@@ -19,9 +21,13 @@ class BoxCoder:
     Args:
         default_bbox: ``(K, 4)`` default boxes as ``(center_y, center_x, height, width)``.
         variance: The scales of the center offsets and of the log sizes.
+        fitting: How a picture enters the network.
     """
 
-    def __init__(self, default_bbox: np.ndarray, variance: tuple[float, float]) -> None:
+    def __init__(
+        self, default_bbox: np.ndarray, variance: tuple[float, float], fitting: Stretch
+    ) -> None:
+        self.fitting = fitting
         self.default_bbox = np.asarray(default_bbox, dtype=np.float64)
         self.variance = variance
         center, size = self.default_bbox[:, :2], self.default_bbox[:, 2:]
@@ -34,7 +40,18 @@ class BoxCoder:
         if not isinstance(default_bbox, np.ndarray):
             with default_bbox.device:
                 default_bbox = default_bbox.get()
-        return cls(default_bbox, model.coder._variance)
+        fitting = Stretch((model.insize, model.insize), model.mean)
+        return cls(default_bbox, model.coder._variance, fitting)
+
+    def targets(
+        self, pixels: np.ndarray, bbox: np.ndarray, label: np.ndarray, augmentation: Augmentation
+    ) -> tuple[np.ndarray, ...]:
+        """``(3, S, S)`` float32 RGB less the mean, and what :meth:`encode` gives."""
+        fill = self.fitting.fill
+        pixels, bbox, label = augmentation(pixels, bbox, label, self.fitting.size[0], fill)
+        img = np.ascontiguousarray(pixels.transpose(2, 0, 1), dtype=np.float32)
+        img -= fill[:, None, None]
+        return (img, *self.encode(bbox, label))
 
     def encode(
         self, bbox: np.ndarray, label: np.ndarray, iou_thresh: float = 0.5
@@ -65,49 +82,13 @@ class BoxCoder:
         mb_label[positive] = label[owner[positive]] + 1
         return mb_loc, mb_label
 
-    def decode(
-        self,
-        mb_loc: np.ndarray,
-        mb_conf: np.ndarray,
-        nms_thresh: float | None = 0.45,
-        score_thresh: float = 0.6,
-        max_candidates: int | None = None,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Turn one image's outputs into detections.
-
-        Args:
-            mb_loc: ``(K, 4)`` float32 offsets.
-            mb_conf: ``(K, n_fg_class + 1)`` float32 logits, the background first.
-            nms_thresh: The IoU of non-maximum suppression within a class, or None for none.
-            score_thresh: The lowest score to keep.
-            max_candidates: Consider only this many of the best (box, class) pairs, which bounds
-                the time that an untrained model takes. A score above 0.5 is always considered.
-
-        Returns:
-            ``bbox`` ``(R, 4)`` float32, ``label`` ``(R,)`` int32 and ``score`` ``(R,)`` float32,
-            ordered by class.
-        """
-        mb_bbox = self._decode_boxes(mb_loc)
-        mb_score = _softmax(mb_conf).T[1:]
-        label, index = np.nonzero((mb_score >= score_thresh) & np.isfinite(mb_bbox).all(axis=1))
-        score = mb_score[label, index]
-
-        if max_candidates is not None and len(score) > max_candidates:
-            considered = score > 0.5
-            considered[np.argpartition(-score, max_candidates)[:max_candidates]] = True
-            label, index, score = label[considered], index[considered], score[considered]
-
-        if nms_thresh is not None:
-            kept = suppress_by_class(mb_bbox[index], label, score, nms_thresh)
-            label, index, score = label[kept], index[kept], score[kept]
-        return mb_bbox[index], label.astype(np.int32), score.astype(np.float32)
-
-    def _decode_boxes(self, mb_loc: np.ndarray) -> np.ndarray:
+    def decode(self, mb_loc: np.ndarray, mb_conf: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Boxes and scores, from ``(K, 4)`` offsets and logits whose first is the background's."""
         center, size = self.default_bbox[:, :2], self.default_bbox[:, 2:]
         center = center + mb_loc[:, :2] * self.variance[0] * size
         size = size * np.exp(np.minimum(mb_loc[:, 2:] * self.variance[1], MAX_LOG_SCALE))
         top_left = center - size / 2
-        return np.hstack((top_left, top_left + size)).astype(np.float32)
+        return np.hstack((top_left, top_left + size)).astype(np.float32), _softmax(mb_conf).T[1:]
 
 
 def _match(iou: np.ndarray, iou_thresh: float) -> np.ndarray:

@@ -15,6 +15,7 @@ from chainercv.links.model.ssd import SSD
 
 from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu.checkpoint.storage.discovery import read_source
+from chainer_mgpu.detection.coding import tile_of
 from chainer_mgpu.detection.ssd.coder import BoxCoder
 from chainer_mgpu.errors import InputError
 
@@ -137,7 +138,7 @@ def _is_whole_network(pretrained: Source) -> bool:
 
 
 def _fit(model: AdjustableSSD, dataset: Any, quarter_turns: bool) -> None:
-    shares, label = object_shares(dataset, getattr(model, "tile", None))
+    shares, label = object_shares(dataset, tile_of(model))
     weight = 1 / np.bincount(label)[label]  # a rare class counts as much as a common one
     if quarter_turns:
         shares, weight = np.vstack((shares, shares[:, ::-1])), np.tile(weight, 2)
