@@ -22,7 +22,7 @@ from chainer_mgpu._results.outputs import (
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.checkpoint import load_weights
 from chainer_mgpu.checkpoint.state.links import list_values
-from chainer_mgpu.data.files.depth import check_range
+from chainer_mgpu.data.files.depth import FULL, check_range
 from chainer_mgpu.errors import InputError
 
 SMALLEST_TILE = 64
@@ -38,6 +38,7 @@ def load_trained(
     """An output folder's network and settings. ``build`` is a ``build_model``."""
     settings = read_settings(result, needs=["model", "size", "label_names"])
     _check_settings(settings, folder_of(result) / SETTINGS, network)
+    settings["pixel_range"] = settings.get("pixel_range") or FULL  # a data set must choose none
     path = find_weights(result, best)
     n_class = len(settings["label_names"])
     model = build(settings["model"], n_class, settings["size"], network=network)

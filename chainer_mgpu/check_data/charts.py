@@ -70,7 +70,7 @@ def draw_class_balance(found: Summary, counts: Mapping[str, np.ndarray], path: P
             bars = axes.barh(places, numbers[order], thickness, color=class_colour(n))
             axes.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=2)
         axes.set_yticks(range(len(order)), [axis_label(name, _LONGEST_NAME) for name in names])
-        axes.set(title=title, xlabel="boxes" if found.bboxes else "images")
+        axes.set(title=title, xlabel="boxes" if found.bboxes else "pictures")
         axes.set_ylim(len(order) - 0.5, -0.5)
         axes.margins(x=0.1)
         axes.xaxis.get_major_locator().set_params(integer=True, steps=[1, 2, 5, 10])
@@ -97,7 +97,9 @@ def draw_box_sizes(found: Summary, path: Path) -> None:
             points = sides[members][:: math.ceil(members.sum() / _MOST_POINTS)]
             axes.scatter(points[:, 1], points[:, 0], 9, colour, alpha=0.5, linewidths=0)
         axes.set(xscale="log", yscale="log", xlim=(low, 1.1), ylim=(low, 1.1), aspect="equal")
-        axes.set(title="Box sizes", xlabel="width / image width", ylabel="height / image height")
+        axes.set(
+            title="Box sizes", xlabel="width / picture width", ylabel="height / picture height"
+        )
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")

@@ -24,20 +24,16 @@ class Summary:
         sizes: Each image's ``(height, width)``.
     """
 
-    def __init__(
-        self, tree: Tree, source: ClassificationSource | DetectionSource, paths: list[str]
-    ) -> None:
-        self.format, self.label_names, self.splits = (
-            source.format,
-            source.label_names,
-            source.splits,
-        )
-        self.pixel_range: PixelRange | None = None
+    def __init__(self, tree: Tree, source: ClassificationSource | DetectionSource) -> None:
+        self.format = source.format
+        self.label_names = source.label_names
+        self.splits = source.splits
+        self.pixel_range: tuple[float, float] | None = None
         self.classes: dict[int, np.ndarray] = {}
         self.bboxes: dict[int, np.ndarray] = {}
         self.sizes: dict[int, tuple[int, ...]] = {}
         self._tree = tree
-        self._paths = paths
+        self._paths = source.paths
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -56,7 +52,7 @@ class Summary:
 
 class _Classes(Summary):
     def __init__(self, tree: Tree, source: ClassificationSource) -> None:
-        super().__init__(tree, source, [item.path for item in source.items])
+        super().__init__(tree, source)
         self.labels, self._pixels = source.labels, source.pixels
         self.classes = {i: self.labels[i : i + 1] for i in source.readable(list(range(len(self))))}
 
@@ -66,7 +62,7 @@ class _Classes(Summary):
 
 class _Boxes(Summary):
     def __init__(self, tree: Tree, source: DetectionSource, exif_boxes: str) -> None:
-        super().__init__(tree, source, [record.image for record in source.records])
+        super().__init__(tree, source)
         self._annotations = source.load(list(range(len(self))), exif_boxes)
         for i, (bbox, label, _) in self._annotations.items():
             self.bboxes[i], self.classes[i] = bbox, label
@@ -85,9 +81,9 @@ def summarize(tree: Tree, task: str, exif_boxes: str, pixel_range: PixelRange | 
         found: Summary = _Boxes(tree, DetectionSource(tree, formats), exif_boxes)
     else:
         found = _Classes(tree, ClassificationSource(tree))
-    found.pixel_range = pixel_range
+    found.pixel_range = images.range_for(list(map(found.path, range(len(found)))), pixel_range)
     for i in tqdm(
-        found.classes, "Decoding images", unit=" images", delay=2, leave=False, disable=None
+        found.classes, "Decoding pictures", unit=" pictures", delay=2, leave=False, disable=None
     ):
         with tree.problems.collecting():
             found.sizes[i] = found.read_pixels(i).shape[:2]

@@ -84,7 +84,7 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     tree = Tree(args.data, problems)
     found = summarize(tree, args.task, args.exif_boxes or "auto", args.pixel_range)
     if not found.classes:
-        raise InputError(f"{tree.name}: no image can be read. Replace the files named above.")
+        raise InputError(f"{tree.name}: no picture can be read. Replace the files named above.")
     splits = {}
     for name in ("train", "val", *sorted({"test"} & set(found.splits.found))):
         with problems.collecting():
@@ -94,7 +94,7 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     with problems.collecting():
         for name in ("train", "val"):
             if splits.get(name) == []:
-                raise InputError(f"{tree.name}: no image of {name} can be read. Replace them.")
+                raise InputError(f"{tree.name}: no picture of {name} can be read. Replace them.")
         if "train" in splits and "val" in splits:
             train, val = select([found], splits["train"]), select([found], splits["val"])
             review(train, val, args.size, args.tile, problems)
@@ -105,9 +105,10 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
 
     total = found.count_classes(found.classes)
     boxes = f", {total.sum():,} boxes" if found.bboxes else ""
-    print(
-        f"{tree.name}: {found.format}, {len(found.classes):,} images{boxes}, {len(total):,} classes"
-    )
+    amounts = f"{len(found.classes):,} pictures{boxes}, {len(total):,} classes"
+    print(f"{tree.name}: {found.format}, {amounts}")
+    if found.pixel_range:
+        print("Pixel range: {:g} is black and {:g} white.".format(*found.pixel_range))
     print(f"Splits: {printable(', '.join(found.splits.names()))}. ", end="")
     print(f"val is {found.splits.origin_of_val()}.\n")
     rows = [["class", *counts, "all"]]
@@ -115,7 +116,7 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
         numbers = (f"{column[label]:,}" for column in (*counts.values(), total))
         rows.append([printable(name), *numbers])
     rows.append(
-        ["(images)", *(f"{len(members):,}" for members in (*splits.values(), found.classes))]
+        ["(pictures)", *(f"{len(members):,}" for members in (*splits.values(), found.classes))]
     )
     if found.bboxes:
         are_empty = {i: not len(labels) for i, labels in found.classes.items()}

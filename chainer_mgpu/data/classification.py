@@ -33,10 +33,12 @@ class ClassificationDataset(Dataset):
         root: A folder with a folder for each class, with lists or CSV files of paths and labels,
             or with IDX files; or one such list.
         split: A split's name, or None for every image. ``train`` and ``val`` always exist.
-        pixel_range: The values of 12- and 16-bit images that become black and white.
+        pixel_range: The values of 12-bit, 16-bit and float pictures that become black and white.
+            The default is chosen from the data; ``"full"`` is each file type's whole range.
 
     Attributes:
         label_names: The classes, the same in every split.
+        pixel_range: The range in use, the same in every split, or None. Keep it with the model.
         labels: ``(len(self),)`` int32.
     """
 
@@ -47,7 +49,7 @@ class ClassificationDataset(Dataset):
         *,
         pixel_range: PixelRange | None = None,
     ) -> None:
-        self._pixel_range = check_range(pixel_range)
+        check_range(pixel_range)
         check_folder_count(root)
         problems = Problems()
         tree = Tree(root, problems)
@@ -57,12 +59,14 @@ class ClassificationDataset(Dataset):
         if len(indices) <= _MOST_HEADERS_CHECKED:
             indices = source.readable(indices)
         if not indices:
-            raise InputError(f"{tree.name}: no image can be read. {problems.notes[-1]}")
+            raise InputError(f"{tree.name}: no picture can be read. {problems.notes[-1]}")
         problems.tell(tree.name)
         self.label_names = source.label_names
+        self.pixel_range = images.range_for(source.paths, pixel_range)
+        self.has_chosen_range = pixel_range is None
         self.made_side = source.splits.made_side(split)
         self.labels = source.labels[indices]
-        self._paths = [source.items[i].path for i in indices]
+        self._paths = [source.paths[i] for i in indices]
         self._pixels = None if source.pixels is None else source.pixels[indices]
 
     def __len__(self) -> int:
@@ -74,7 +78,7 @@ class ClassificationDataset(Dataset):
     def read_pixels(self, i: int) -> np.ndarray:
         """Return the image as ``(H, W, 3)`` uint8 RGB."""
         if self._pixels is None:
-            return images.read_pixels(self.path(i), pixel_range=self._pixel_range)
+            return images.read_pixels(self.path(i), pixel_range=self.pixel_range)
         return as_rgb(self._pixels[i])
 
     def path(self, i: int) -> str:
@@ -99,6 +103,7 @@ class ClassificationSource:
         else:
             self.format, self.items, other_names = _read_images(tree)
             self.items = self.items if tree.entry else _follow_lists(tree, self.items)
+        self.paths = [item.path for item in self.items]
         listed = names_at_root(tree)
         renamed = self._name_numbers(other_names | {item.name for item in self.items}, listed)
         self.label_names = order_names(tree, listed, renamed.values())
@@ -113,14 +118,14 @@ class ClassificationSource:
 
     def _find_equal(self, indices: list[int]) -> list[list[int]]:
         if self.pixels is None:
-            return find_equal_files([self.items[i].path for i in indices])
+            return find_equal_files([self.paths[i] for i in indices])
         return group_equal(mark_of(self.pixels[i].tobytes()) for i in indices)
 
     def readable(self, indices: list[int]) -> list[int]:
         """Leave out the files whose header shows them to be no image."""
         if self.pixels is not None:
             return indices
-        return [i for i in indices if self._tree.header(self.items[i].path)]
+        return [i for i in indices if self._tree.header(self.paths[i])]
 
     def _name_numbers(self, used: set[str], listed: list[str]) -> dict[str, str]:
         """With a ``classes.txt``, labels that are numbers count its lines from 0."""
@@ -175,9 +180,9 @@ def _read_images(tree: Tree) -> tuple[str, list[Item], set[str]]:
         return "a folder for each class", items, set()
     unsupported.refuse_known(tree, tree.others)
     lists = tree.files(".csv", ".tsv", ".txt")
-    aside = f" ({tree.show(lists[0])} has no row with an image and a label)" if lists else ""
+    aside = f" ({tree.show(lists[0])} has no row with a picture and a label)" if lists else ""
     raise InputError(
-        f"{tree.name}: has {len(tree.images):,} images, but no class folders, IDX files, "
+        f"{tree.name}: has {len(tree.images):,} pictures, but no class folders, IDX files, "
         f"or list that names them{aside}. Put each class in its own folder, or add a "
         "labels.csv with lines such as: images/001.jpg,cat"
     )
@@ -197,7 +202,7 @@ def _one_for_each_image(tree: Tree, items: list[Item]) -> list[Item]:
         if first.name != item.name:
             tree.problems.error(
                 f"{tree.show(item.path)}: is listed as {quote(item.name)}, but also listed as "
-                f"{quote(first.name)}. Keep one label for an image."
+                f"{quote(first.name)}. Keep one label for a picture."
             )
     return list(found.values())
 
@@ -222,8 +227,8 @@ def _add_other_splits(tree: Tree, items: list[Item]) -> list[Item]:
     rest = sorted(set(rest).difference(item.path for item in items))
     if rest and not tree.problems.errors:
         tree.problems.note(
-            f"{tree.name}: {len(rest):,} image(s), such as {tree.show(rest[0])}, have no label in "
-            "the lists. They were left out."
+            f"{tree.name}: {len(rest):,} picture(s), such as {tree.show(rest[0])}, have no label "
+            "in the lists. They were left out."
         )
     return items
 

@@ -15,7 +15,7 @@ from chainer_mgpu.data.files.depth import PixelRange, check_range
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import Splits, apply_stated, split_of
 from chainer_mgpu.data.files.tree import Tree, name_key, stem
-from chainer_mgpu.data.formats import unlabelled
+from chainer_mgpu.data.formats import resized, unlabelled
 from chainer_mgpu.data.formats.boxes import Labels, Record, proven_frame, to_arrays
 from chainer_mgpu.data.formats.image_lists import find_lists, read_lists
 from chainer_mgpu.data.formats.names import NOT_CLASSES, order_names
@@ -49,10 +49,12 @@ class DetectionDataset(Dataset):
         split: A split's name, or None for every image. ``train`` and ``val`` always exist.
         exif_boxes: For photos with an EXIF rotation, whether boxes were drawn on the ``upright``
             or the ``stored`` image. ``auto`` reads it from the annotations.
-        pixel_range: The values of 12- and 16-bit images that become black and white.
+        pixel_range: The values of 12-bit, 16-bit and float pictures that become black and white.
+            The default is chosen from the data; ``"full"`` is each file type's whole range.
 
     Attributes:
         label_names: The classes, the same in every split.
+        pixel_range: The range in use, the same in every split, or None. Keep it with the model.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class DetectionDataset(Dataset):
         exif_boxes: str = "auto",
         pixel_range: PixelRange | None = None,
     ) -> None:
-        self._pixel_range = check_range(pixel_range)
+        check_range(pixel_range)
         if exif_boxes not in _FRAMES:
             raise InputError(f"exif_boxes is {exif_boxes!r}. Use one of: {', '.join(_FRAMES)}.")
         problems = Problems()
@@ -72,11 +74,13 @@ class DetectionDataset(Dataset):
         problems.raise_first_error(tree.name)
         loaded = source.load(source.splits.select(split, tree.name, problems), exif_boxes)
         if not loaded:
-            raise InputError(f"{tree.name}: no image can be read. {problems.notes[-1]}")
+            raise InputError(f"{tree.name}: no picture can be read. {problems.notes[-1]}")
         problems.tell(tree.name)
         self.label_names = source.label_names
+        self.pixel_range = images.range_for(source.paths, pixel_range)
+        self.has_chosen_range = pixel_range is None
         self.made_side = source.splits.made_side(split)
-        self._paths = [source.records[i].image for i in loaded]
+        self._paths = [source.paths[i] for i in loaded]
         self._sizes = np.array([source.sizes[i] for i in loaded])
         # A few large arrays reach the loaders far faster than three for each image.
         self._columns = [np.concatenate(column) for column in zip(*loaded.values(), strict=True)]
@@ -97,7 +101,7 @@ class DetectionDataset(Dataset):
 
     def read_pixels(self, i: int) -> np.ndarray:
         """Return the image as ``(H, W, 3)`` uint8 RGB."""
-        pixels = images.read_pixels(self.path(i), pixel_range=self._pixel_range)
+        pixels = images.read_pixels(self.path(i), pixel_range=self.pixel_range)
         if pixels.shape[:2] != self.picture_size(i):
             raise InputError(
                 f"{printable(self.path(i))}: its size has changed since the data was opened, so "
@@ -136,9 +140,9 @@ class DetectionSource:
             unknown = [tree.entry] if tree.entry else tree.files(".json", ".xml", ".csv")
             aside = f" ({tree.show(unknown[0])} is empty or in another format)" if unknown else ""
             raise InputError(
-                f"{tree.name}: has {len(tree.images):,} images but no labels in one of these "
+                f"{tree.name}: has {len(tree.images):,} pictures but no labels in one of these "
                 f"formats: {join_few(BOX_READERS)}{aside}. Give the folder that holds both the "
-                "images and their labels."
+                "pictures and their labels."
             )
         self.format, labels = self._read(formats)
         self.records = self._assign_splits(labels)
@@ -148,20 +152,22 @@ class DetectionSource:
             refuse_known(tree, [path for files in formats.values() for path in files])
         if not self.records or not self.label_names:
             tree.problems.raise_first_error(tree.name)
-            cause = "no box in any file" if self.records else "no image that its labels name"
+            cause = "no box in any file" if self.records else "no picture that its labels name"
             raise InputError(
                 f"{tree.name}: was read as {self.format}, but has {cause}. Give the folder that "
-                "holds both the images and their labels."
+                "holds both the pictures and their labels."
             )
-        keys = [name_key(record.image) for record in self.records]
+        self.paths = [record.image for record in self.records]
+        keys = list(map(name_key, self.paths))
         self.splits = Splits([record.tags for record in self.records], keys, self._find_equal)
 
     def _find_equal(self, indices: list[int]) -> list[list[int]]:
-        return find_equal_files([self.records[i].image for i in indices])
+        return find_equal_files([self.paths[i] for i in indices])
 
     def load(self, indices: list[int], exif_boxes: str = "auto") -> dict[int, Annotation]:
         """Check each record against its image's header, and leave out unreadable images."""
-        headers = {i: h for i in indices if (h := self._tree.header(self.records[i].image))}
+        headers = {i: h for i in indices if (h := self._tree.header(self.paths[i]))}
+        self._follow_resizing(headers)
         self.sizes = {i: header.upright_size for i, header in headers.items()}
         turned = {i: header for i, header in headers.items() if header.orientation != 1}
         frames = dict.fromkeys(turned, exif_boxes) if exif_boxes != "auto" else self._frames(turned)
@@ -170,6 +176,25 @@ class DetectionSource:
             i: to_arrays(self.records[i], header, frames.get(i, "upright"), numbers, self._problems)
             for i, header in headers.items()
         }
+
+    def _follow_resizing(self, headers: dict[int, images.ImageHeader]) -> None:
+        """Scale the boxes of resized pictures, and take those in doubt out of ``headers``."""
+        odd = [i for i in headers if resized.states_other_size(self.records[i], headers[i])]
+        if not odd:
+            return
+        with self._problems.muted():  # all splits have a say, so that they are read alike
+            pairs = [
+                (r, headers.get(i) or self._tree.header(r.image))
+                for i, r in enumerate(self.records)
+            ]
+        usual = resized.usual_size(
+            (r, h) for r, h in pairs if h and resized.states_other_size(r, h)
+        )
+        for i in odd:
+            if record := resized.follow(self.records[i], headers[i], usual, self._problems):
+                self.records[i] = record
+            else:
+                del headers[i]
 
     def _frames(self, turned: dict[int, images.ImageHeader]) -> dict[int, str]:
         """A photo that proves nothing follows the others, if they agree: one tool made them."""

@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from chainer_mgpu._runtime.files import writing_atomically
 from chainer_mgpu.data.files import limits
+from chainer_mgpu.data.files.text import ZEROS, zeroed_error
 from chainer_mgpu.errors import InputError, RunError
 
 ENTRY = np.dtype([("offset", "<i8"), ("line", "<i8")])
@@ -77,7 +78,7 @@ def _fingerprint(file: BinaryIO) -> str:
     """Copying tools restore the time of change, so the inode's time and samples count too."""
     status = os.fstat(file.fileno())
     digest = hashlib.sha256(
-        f"1 {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+        f"2 {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
     )
     for sixteenth in range(17):
         file.seek(max(status.st_size - 4096, 0) * sixteenth // 16)
@@ -125,6 +126,8 @@ def _scan(file: BinaryIO, size: int, shown: str) -> Iterator[np.ndarray]:
     while len(chunk := file.read(min(_CHUNK_BYTES, size - offset))) >= unit.itemsize:
         units = np.frombuffer(chunk, unit, len(chunk) // unit.itemsize)
         breaks = np.flatnonzero(units <= _CR)
+        if not units[breaks].all() and ZEROS in chunk:  # they would pass for blank lines
+            raise zeroed_error(shown)
         breaks = breaks[(units[breaks] == _LF) | (units[breaks] == _CR)]
         before = np.where(breaks > 0, units[breaks - 1], previous)
         ends_line = (units[breaks] == _CR) | (before != _CR)

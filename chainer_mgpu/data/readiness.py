@@ -13,8 +13,8 @@ from chainer_mgpu._runtime.messages import join_few, printable, quote
 from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.data.files.contents import find_equal_files
 from chainer_mgpu.data.files.copies import find_originals
-from chainer_mgpu.data.files.depth import extremes
-from chainer_mgpu.data.files.images import has_image_extension, read_deep_values, read_header
+from chainer_mgpu.data.files.depth import FEWEST_LEVELS
+from chainer_mgpu.data.files.images import has_image_extension, read_header
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.tree import name_key
 from chainer_mgpu.errors import InputError
@@ -22,7 +22,6 @@ from chainer_mgpu.errors import InputError
 SMALLEST_SIDE = 10  # pixels at the network's input; its finest grid has cells of 8
 _MOST_SMALL_SHARE = 0.25
 _DEPTHS_SAMPLED = 32
-_FEWEST_LEVELS = 65  # of 256; 14 bits of 16 fill 64
 
 
 def check_for_training(
@@ -116,21 +115,18 @@ def _note_small_objects(train: Any, size: int, tile: int | None, problems: Probl
 
 
 def _note_flat_pictures(train: Any, problems: Problems) -> None:
-    levels, bounds = {}, list[float]()
+    bounds = {}
     for i in np.unique(np.linspace(0, len(train) - 1, _DEPTHS_SAMPLED).astype(int)).tolist():
         path = train.path(i)
         with contextlib.suppress(InputError):  # an IDX file, or a fault that loading will report
             if read_header(path).is_deep:
                 # Percentiles, as a few dead pixels would hide a narrow range.
-                levels[path] = np.ptp(np.percentile(train.read_pixels(i), (0.5, 99.5))) + 1
-                bounds += extremes(read_deep_values(path, printable(path)))
-    if levels and np.median(list(levels.values())) < _FEWEST_LEVELS:
-        path = min(levels, key=levels.__getitem__)
-        low, high = min(bounds), max(bounds)
+                bounds[path] = np.percentile(train.read_pixels(i), (0.05, 99.95))
+    if bounds and (levels := np.ptp(list(bounds.values())) + 1) < FEWEST_LEVELS:
         problems.note(
-            f"Pictures of more than 8 bits load nearly flat: {printable(path)} gets "
-            f"{levels[path]:.0f} of 256 levels. The values in {len(levels)} of them run from "
-            f"{low:g} to {high:g}, so pass --pixel-range={low:g},{high:g} or the sensor's range."
+            f"Pictures of more than 8 bits load nearly flat: {printable(min(bounds))} and its like "
+            f"get {levels:.0f} of 256 levels. Pass the --pixel-range of the "
+            "values that matter; a new run with none chooses one."
         )
 
 

@@ -134,7 +134,16 @@ class Run:
         after pictures were renamed or have gone bad. No picture that was trained on validates.
         """
         data = self.args.data or Path(self.args.out, outputs.GENERATED_DATA)
+        self._settle_pixel_range(train, val)
         return self._inventory.track(data, train, val)
+
+    def _settle_pixel_range(self, train: Any, val: Any) -> None:
+        """A range that the data chose is saved with the run, and then holds."""
+        if getattr(train, "has_chosen_range", False):
+            chosen = (
+                self.saved_settings.get("pixel_range") if self.saved_settings else train.pixel_range
+            )
+            self.args.pixel_range = train.pixel_range = val.pixel_range = chosen
 
     def train_iterator(
         self, dataset: Examples, balance: Sequence[int] | None = None

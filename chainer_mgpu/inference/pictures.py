@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
 
 from chainer_mgpu.data.files.depth import PixelRange, to_eight_bits
 from chainer_mgpu.data.files.images import pixels_of, read_pixels
@@ -22,6 +23,13 @@ def to_pixels(picture: PictureLike, pixel_range: PixelRange | None) -> np.ndarra
         if os.path.isdir(picture):
             raise InputError(f"{picture} is a folder. Pass a list of the pictures in it.")
         return read_pixels(picture, pixel_range=pixel_range)
+    if (
+        isinstance(picture, TiffImageFile)
+        and picture.tile
+        and picture.filename
+        and not picture.tell()
+    ):
+        return read_pixels(os.fsdecode(picture.filename), pixel_range=pixel_range)  # still unedited
     if isinstance(picture, Image.Image):
         try:
             picture = pixels_of(picture, pixel_range)

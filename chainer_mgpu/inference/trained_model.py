@@ -15,6 +15,7 @@ import numpy as np
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._results import outputs, trained
+from chainer_mgpu.data.files.depth import check_range
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.pictures import to_pixels
 
@@ -34,7 +35,7 @@ class TrainedModel:
         self.settings = settings
         self.path = path
         self.label_names: list[str] = settings["label_names"]
-        self.pixel_range = settings.get("pixel_range")
+        self.pixel_range = check_range(settings.get("pixel_range"))
 
     @classmethod
     def load(

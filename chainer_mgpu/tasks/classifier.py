@@ -61,7 +61,9 @@ class Classifier(trainable.Scorable, TrainedClassifier):
     def _score(self, args: argparse.Namespace, devices: list[Any]) -> tuple[Path, str]:
         own_data = experiment.find_data(self.path)
         root = args.data or own_data
-        open_split = functools.partial(ClassificationDataset, root, pixel_range=self.pixel_range)
+        open_split = functools.partial(
+            ClassificationDataset, root, pixel_range=self.settings["pixel_range"]
+        )
         run, split = self.path.parent, args.split or self.settings.get("val_split", "val")
         is_elsewhere = Path(root).resolve() != Path(own_data).resolve()
         if not args.split and is_elsewhere and not is_data_of(run, root, open_split(None)):

@@ -58,7 +58,7 @@ class Detector(trainable.Scorable, TrainedDetector):
         split = args.split or settings["val_split"]
         exif_boxes = getattr(args, "exif_boxes", None) or settings.get("exif_boxes", "auto")
         open_split = functools.partial(
-            detection.open_split, root, exif_boxes=exif_boxes, pixel_range=self.pixel_range
+            detection.open_split, root, exif_boxes=exif_boxes, pixel_range=settings["pixel_range"]
         )
         dataset = open_to_score(self.path.parent, settings, root, split, open_split)
         examples = detection.ValidationSet(dataset, self.label_names)

@@ -164,7 +164,7 @@ def test_difficult_boxes_are_kept_for_evaluation_only(read, tmp_path, name, cont
         ((5, 5, 5, 9), None, "it has no area. The box was skipped"),
         ((5, 30, 9, 9), None, "xmin 31 is right of xmax 10. The box was skipped"),
         ((30, 5, 9, 9), None, "ymin 31 is below ymax 10"),
-        ((50, 5, 60, 9), None, "outside the 64x40 image. The box was skipped"),
+        ((50, 5, 60, 9), None, "outside the 64x40 picture. The box was skipped"),
         ((5, np.nan, 9, 9), None, "not a finite number"),
         ((5, 5, 9, np.inf), None, "not a finite number"),
         ((-9, 5, 9, 70), (0, 5, 9, 64), "sticks 9 pixels out .* The box was clipped"),
@@ -187,11 +187,6 @@ def test_many_faults_are_cut_short(read):
         read("a.xml", voc_text([("dog", 1, 1, 1, 1)] * 25))
     assert len(caught) == 11
     assert "To list 15 more problems, run: chainer-mgpu check-data" in str(caught[-1].message)
-
-
-def test_the_real_size_wins_over_a_wrong_one(read):
-    with pytest.warns(MgpuWarning, match="gives the size 500x375, but the image is 64x40"):
-        assert read("a.xml", voc_text([BOX], size=(375, 500))) == [BOX]
 
 
 LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))

@@ -26,7 +26,7 @@ def test_every_problem_is_listed_with_its_file(tmp_path, capsys):
     errors = {line.split()[1] for line in out.splitlines() if line.startswith("error:")}
     assert (code, errors) == (2, {"train/cut.jpg:", "train/broken.xml:", "val/a.xml,"})
     assert out.count("warning: train/flat.xml, object") == 12
-    assert "warning: train/lost.xml: its image is missing" in out
+    assert "warning: train/lost.xml: its picture is missing" in out
     assert "\x9b" not in out
     assert ["犬小屋", "1", "1", "2"] in map(str.split, out.splitlines())
     for name in ("samples.jpg", "classes.png", "box-sizes.png"):
@@ -40,7 +40,7 @@ def test_clean_classes_pass_even_with_the_pictures_among_them(tmp_path, capsys):
     first = check(capsys, tmp_path, tmp_path / "check-data")
     assert first == check(capsys, tmp_path, tmp_path / "check-data")
     assert first[0] == 0
-    assert "a folder for each class, 5 images, 2 classes" in first[1]
+    assert "a folder for each class, 5 pictures, 2 classes" in first[1]
 
 
 def test_json_lines_are_all_parsed(tmp_path, capsys):

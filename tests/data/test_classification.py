@@ -90,13 +90,15 @@ def test_lists_with_numbers_and_splits(tmp_path):
 def test_an_empty_list_does_not_turn_the_image_folder_into_a_class(tmp_path):
     write_all(tmp_path, "images/a.jpg", "images/b.jpg")
     write(tmp_path / "val.csv", "")
-    with pytest.raises(InputError, match="has 2 images, but no class folders"):
+    with pytest.raises(InputError, match="has 2 pictures, but no class folders"):
         read(tmp_path)
     write(tmp_path / "train.csv", "a.jpg,cat")
     with pytest.warns(MgpuWarning) as caught:
         assert read(tmp_path) == {"a": "cat"}
     assert "val.csv: no line of it" in str(caught[0].message)
-    assert "1 image(s), such as images/b.jpg, have no label in the lists" in str(caught[1].message)
+    assert "1 picture(s), such as images/b.jpg, have no label in the lists" in str(
+        caught[1].message
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always text")
@@ -116,7 +118,7 @@ def test_numbers_as_spreadsheets_write_them(tmp_path):
 def test_a_lost_image_never_takes_a_namesake(tmp_path):
     write_all(tmp_path, "cat/1.jpg", "dog/2.jpg")
     table = write(tmp_path / "a.csv", "cat/2.jpg,cat\ncat/1.jpg,cat\n")
-    with pytest.warns(MgpuWarning, match='a.csv, line 1: there is no image "cat/2.jpg"'):
+    with pytest.warns(MgpuWarning, match='a.csv, line 1: there is no picture "cat/2.jpg"'):
         assert read(table) == {"1": "cat"}
 
 
@@ -127,7 +129,7 @@ def test_a_lost_image_never_takes_a_namesake(tmp_path):
         ("a.jpg,cat\na.jpg,dog", 'also listed as "cat"'),
         ("a.jpg,cat\nb.jpg,dog,big", "line 2: has more cells"),
         ('a.jpg,"cat\nb.jpg,dog\n', "quote opened in line 1"),
-        ("x.jpg,cat", "no line of it has both an image that exists and a label"),
+        ("x.jpg,cat", "no line of it has both a picture that exists and a label"),
     ],
 )
 def test_ambiguous_lists_are_refused(tmp_path, content, message):
@@ -214,7 +216,7 @@ def test_idx_files(tmp_path):
     img, label = ClassificationDataset(tmp_path, "val")[1]
     assert (img.tolist(), label) == ([pixels[4].tolist()] * 3, 2)
     for content, message in (
-        (idx_bytes([2]), "holds 2 images, but"),
+        (idx_bytes([2]), "holds 2 pictures, but"),
         (idx_bytes([2, 2])[:-1], "shorter than it says"),
         (b"\0\0\x08\x02" + b"\xff" * 8, "the limit is 2,048 MB"),
         (b"<html>", "first bytes are wrong"),

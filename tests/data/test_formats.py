@@ -154,9 +154,8 @@ def test_the_background_entry_is_no_class(read, tmp_path):
         ("Label;X1;X2;Y1;Y2;Image\r\ndog;16,0;48;10;30;a\r\n", []),
         ("label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\ndog,16,10,32,20,a.jpg", []),
         ("file\tname\tx_center\ty_center\tw\th\na.jpg\tdog\t32\t20\t32\t20", []),
-        ("image,label,x,y,width,height\na.jpg,dog,16,10,32,20", ["top left corner"]),
         ("ImageID,LabelName,XMin,XMax,YMin,YMax\na,dog,.25,.75,.25,.75", ["as fractions"]),
-        ("file,class,x1,y1,x2,y2\n-,-,px,px,px,px\na.jpg,dog,16,10,48,30", ['no image "-"']),
+        ("file,class,x1,y1,x2,y2\n-,-,px,px,px,px\na.jpg,dog,16,10,48,30", ['no picture "-"']),
         ("file,class,x1,y1,x2,y2\na.jpg,dog,16.000,10.000,48.000,30.000", []),
         ("a.jpg,16,10,48,30,dog", ["has no header"]),
     ],
@@ -223,7 +222,7 @@ def test_a_column_for_each_class(tmp_path):
     rows = "a.jpg, 0, 1, 0\nb.jpg, 0, 0, 1\nc.jpg, 0, 1, 1\nd.jpg, 1, 0, 0\n"
     write(tmp_path / "train/_classes.csv", header + rows)
     val = write(tmp_path / "valid/_classes.csv", header + "e.jpg, 0, 1, 0")
-    with told('"c.jpg" has several classes', '"d.jpg" has no class', "2 image"):
+    with told('"c.jpg" has several classes', '"d.jpg" has no class', "2 picture"):
         assert read_classes(tmp_path, "train") == {"a": "nut", "b": "bolt"}
     alone = ClassificationDataset(val)
     assert (alone.label_names, alone.labels.tolist()) == (("bolt", "nut"), [1])
@@ -258,7 +257,7 @@ def test_imagenet(tmp_path, top, inner, table, content):
     )
     write(tmp_path / table, content)
     write(tmp_path / "LOC_train_solution.csv", "ImageId,PredictionString\na,n1 0 1 5 3")
-    with told("1 image.*t.JPEG, have no label"):
+    with told("1 picture.*t.JPEG, have no label"):
         assert read_classes(tmp_path, "train") == {"a": "n1", "b": "n2"}
         assert read_classes(tmp_path, "val") == {"u": "n2", "v": "n1"}
 
@@ -276,19 +275,26 @@ def test_imagenet(tmp_path, top, inner, table, content):
     ],
     ids=["csv", "voc", "coco"],
 )
-def test_an_angle_of_no_known_unit_is_reported(read, name, content, warning):
+def test_an_angle_of_no_known_unit_is_refused(read, name, content, warning):
     assert read(name, content.replace("{}", "0.0")) == [BOX]
-    with told(f"{warning} was not applied"):
-        assert read(name, content.replace("{}", "0.5")) == [BOX]
+    with pytest.raises(InputError, match=f"{warning} cannot be applied"):
+        read(name, content.replace("{}", "0.5"))
 
 
-def test_a_sixth_yolo_value_is_reported(read, tmp_path):
+def test_x_and_y_that_may_be_a_corner_or_the_centre_are_refused(read):
+    with pytest.raises(InputError, match="Call them xmin and ymin, or x_center"):
+        read("a.csv", "image,label,x,y,width,height\na.jpg,dog,16,10,32,20")
+
+
+def test_a_sixth_yolo_value_must_be_a_score(read, tmp_path):
     write(tmp_path / "classes.txt", "dog")
-    with told("a.txt, line 1: the sixth value was not used"):
+    with told("a.txt, line 1: the sixth value was taken as a detector's score"):
         assert read("a.txt", "0 0.5 0.5 0.5 0.5 0.93") == [BOX]
+    with pytest.raises(InputError, match="the sixth value, 45, is no score"):
+        read("a.txt", "0 0.5 0.5 0.5 0.5 45")
 
 
-def test_a_track_of_key_frames_only_is_reported(tmp_path):
+def test_a_track_of_key_frames_only_is_refused(tmp_path):
     def track(*frames):
         boxes = "".join(f'<box frame="{frame}" {CORNERS}/>' for frame in frames)
         return f'<track label="dog">{boxes}</track>'
@@ -298,7 +304,7 @@ def test_a_track_of_key_frames_only_is_reported(tmp_path):
     write(tmp_path / "a.xml", f"<annotations>{track(0, 5, 10)}{track(5, 10)}</annotations>")
     assert len(DetectionDataset(tmp_path)) == 3  # every fifth frame was labelled
     write(tmp_path / "a.xml", f"<annotations>{track(0, 5, 10)}{track(0, 10)}</annotations>")
-    with told("the track skips frames"):
+    with pytest.raises(InputError, match="the track skips frames"):
         DetectionDataset(tmp_path)
 
 

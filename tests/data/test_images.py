@@ -1,6 +1,7 @@
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -97,3 +98,14 @@ def test_bad_images_are_named(tmp_path):
     for content in (b"", postscript):
         with pytest.raises(InputError, match=r"bad\.jpg: is empty, damaged"):
             read_header(write(tmp_path / "bad.jpg", content))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(
+    ("alpha", "expected"), [((0, 0), [51, 51]), ((0.4, 0.4), [51, 51]), ((0, 1), [255, 51])]
+)
+def test_an_alpha_channel_that_is_the_same_everywhere_is_ignored(tmp_path, dtype, alpha, expected):
+    values = np.full((1, 2, 4), 0.2)
+    values[0, :, 3] = alpha
+    cv2.imwrite(str(tmp_path / "a.png"), (values * np.iinfo(dtype).max).round().astype(dtype))
+    assert read_pixels(tmp_path / "a.png")[0, :, 0].tolist() == expected

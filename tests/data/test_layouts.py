@@ -230,7 +230,7 @@ def test_frames_of_many_videos_keep_their_own_labels(tmp_path):
     for n, box in enumerate(boxes):
         write_voc(tmp_path / f"frames/video{n:02}", tmp_path / f"xml/video{n:02}", {"0": [box]})
     (tmp_path / "frames/video00/0.jpg").rename(tmp_path / "frames/video00/other.jpg")
-    with told("xml/video00/0.xml: its image is missing", "other.jpg, have no annotation"):
+    with told("xml/video00/0.xml: its picture is missing", "other.jpg, have no annotation"):
         dataset = DetectionDataset(tmp_path)
     assert [bbox[0, 3] for _, bbox, _ in dataset] == list(range(2, 13))
 
@@ -252,7 +252,7 @@ def test_labels_whose_image_is_lost_never_go_to_a_namesake(tmp_path, write_forma
     write_format(tmp_path / "day2", tmp_path / "day2", VAL)
     write(tmp_path / "classes.txt", CLASSES)
     (tmp_path / "day1/a.jpg").unlink()
-    with pytest.warns(MgpuWarning, match=r"day1/a\....: its image is missing"):
+    with pytest.warns(MgpuWarning, match=r"day1/a\....: its picture is missing"):
         assert read_scenes(DetectionDataset(tmp_path))["a"] == VAL["a"]
 
 
@@ -261,7 +261,7 @@ def test_ambiguous_and_empty_folders_are_explained(tmp_path):
         DetectionDataset(tmp_path / "absent")
     files.write_image(tmp_path / "a.jpg")
     files.write_image(tmp_path / "a.png")
-    with pytest.raises(InputError, match="has 2 images but no labels in one of these formats"):
+    with pytest.raises(InputError, match="has 2 pictures but no labels in one of these formats"):
         DetectionDataset(tmp_path)
     write(tmp_path / "a.txt", "0 .5 .5 .1 .1")
     with pytest.raises(InputError, match=r'a.txt: "a" may be a.jpg or a.png'):
@@ -290,8 +290,8 @@ def test_a_yolo_split_with_no_labels(tmp_path, paths):
     files.write_images(tmp_path / "images/val", VAL)
     files.write_image(tmp_path / "images/test/t.jpg")
     write(tmp_path / "data.yaml", paths + YAML_NAMES)
-    with pytest.raises(InputError, match=r"no image of the val split, such as images/val/a\.jpg"):
+    with pytest.raises(InputError, match=r"no picture of the val split, such as images/val/a\.jpg"):
         DetectionDataset(tmp_path, "val")
     write_yolo(tmp_path / "images/val", tmp_path / "labels/val", VAL)
-    with pytest.warns(MgpuWarning, match="images/test: 1 image.* have no annotation"):
+    with pytest.warns(MgpuWarning, match="images/test: 1 picture.* have no annotation"):
         assert len(DetectionDataset(tmp_path)) == len(SCENES) + len(VAL)

@@ -53,19 +53,22 @@ def name_of(value):
     [
         (coco_with("annotations", {"image_id": 7, "category_id": 1}), 'image_id "7" is not in'),
         (coco_with("annotations", {"image_id": 0, "category_id": 1}), '2: has no "bbox"'),
-        (coco_with("images", {"id": 7, "file_name": "z.jpg"}), 'id "7": there is no image "z.jpg"'),
+        (
+            coco_with("images", {"id": 7, "file_name": "z.jpg"}),
+            'id "7": there is no picture "z.jpg"',
+        ),
         ({"a.jpg": None, "coco.json": COCO, "b.json": {"images": []}}, 'has no "annotations"'),
         (
             {"a.jpg": None, "a.csv": TABLE.format("a"), "z.csv": TABLE.format("z")},
-            "z.csv: names no image here",
+            "z.csv: names no picture here",
         ),
         ({**VOC, "val.txt": ""}, "val.txt: is empty, so it was not used"),
-        ({**VOC, "train.txt": "a\nz"}, 'train.txt, line 2: there is no image "z"'),
+        ({**VOC, "train.txt": "a\nz"}, 'train.txt, line 2: there is no picture "z"'),
         (
             {**VOC, "a.xml": XML.replace("</object>", "</object><object><name>b</name></object>")},
             r'object 2 \("b"\): has no <bndbox>',
         ),
-        ({**YOLO, "data.yaml": "names: [dog]\nval: lost"}, '"val" is "lost", where no image'),
+        ({**YOLO, "data.yaml": "names: [dog]\nval: lost"}, '"val" is "lost", where no picture'),
     ],
     ids=name_of,
 )
@@ -78,8 +81,8 @@ def test_the_rest_is_read_with_one_warning(tmp_path, files, warning):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({**VOC, "a.jpg": ""}, "no image can be read. a.jpg: is empty"),
-        ({"a.xml": XML}, "was read as Pascal VOC, but has no image that its labels name"),
+        ({**VOC, "a.jpg": ""}, "no picture can be read. a.jpg: is empty"),
+        ({"a.xml": XML}, "was read as Pascal VOC, but has no picture that its labels name"),
         ({**VOC, "a.xml": voc_text([])}, "but has no box in any file"),
         (coco_with("categories", {"id": 5}), 'entry 2 of "categories": needs an "id" and a "name"'),
         (coco_with("categories", {"id": 1, "name": "cat"}), 'the id "1" is used twice'),
@@ -106,7 +109,7 @@ def test_boxes_are_refused_with_the_cause(tmp_path, files, message):
     [
         ({"a.jpg": None, "x.csv": "a.jpg,cat", "y.csv": "a.jpg,dog"}, "both x.csv and y.csv list"),
         (idx_pair("train", (2, 3, 3)) | idx_pair("t10k", (2, 4, 4)), "of several data sets"),
-        (idx_pair("train", (2, 3)), "not grey or RGB images"),
+        (idx_pair("train", (2, 3)), "not grey or RGB pictures"),
     ],
     ids=name_of,
 )
@@ -117,7 +120,7 @@ def test_classes_are_refused_with_the_cause(tmp_path, files, message):
 
 def test_wrong_arguments_are_named(tmp_path):
     build(tmp_path, VOC)
-    with pytest.raises(InputError, match='has no images for the split "val"'):
+    with pytest.raises(InputError, match='has no pictures for the split "val"'):
         DetectionDataset(tmp_path, "val")
     with pytest.raises(InputError, match=r"exif_boxes is 'up'\. Use one of: auto"):
         DetectionDataset(tmp_path, exif_boxes="up")
@@ -142,7 +145,7 @@ def test_a_validation_split_with_no_box_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("train", "message"), [("", "no image can be read"), (None, "no image of val can be read")]
+    ("train", "message"), [("", "no picture can be read"), (None, "no picture of val can be read")]
 )
 def test_check_data_refuses_a_split_of_broken_pictures(tmp_path, capsys, train, message):
     files = {"train/a.jpg": train, "train/a.xml": XML, "val/b.jpg": "", "val/b.xml": XML}

@@ -78,14 +78,12 @@ def test_shared_pictures_and_copies_are_reported(tmp_path, capsys):
     assert "0 error(s), 2 warning(s)" in check(capsys, tmp_path, tmp_path / "check-data")[1]
 
 
-def test_twelve_bit_pictures_need_their_range(tmp_path):
+def test_a_range_that_makes_pictures_flat_is_reported(tmp_path):
     ramp = np.linspace(0, 4095, 400).astype(np.uint16).reshape(20, 20)
     write_classes(tmp_path, lambda rng: rng.permutation(ramp))
-    with told("load nearly flat.* 17 of 256 levels.*--pixel-range=0,4095"):
-        check_for_training(*open_both(ClassificationDataset, tmp_path))
-    train, val = open_both(ClassificationDataset, tmp_path, pixel_range=(0, 4095))
-    check_for_training(train, val)
-    assert (train[0][0].min(), train[0][0].max()) == (0, 255)
+    check_for_training(*open_both(ClassificationDataset, tmp_path))
+    with told("load nearly flat.* 17 of 256 levels.*--pixel-range"):
+        check_for_training(*open_both(ClassificationDataset, tmp_path, pixel_range="full"))
 
 
 def test_a_range_applies_to_deep_colour_and_not_to_eight_bits(tmp_path):
@@ -107,6 +105,16 @@ def test_a_jpeg_that_is_cut_short_reads_as_opencv_reads_it(tmp_path):
     write(path, path.read_bytes()[:-200])
     with told("a.jpg: is cut short"):
         np.testing.assert_allclose(read_pixels(path), cv2.imread(str(path))[:, :, ::-1], atol=2)
+
+
+@pytest.mark.parametrize("zeros", [0, 1000])
+def test_a_jpeg_that_lacks_much_is_damaged(tmp_path, zeros):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 32, 3), np.uint8)).save(path)
+    whole, pixels = path.read_bytes(), read_pixels(path)
+    np.testing.assert_array_equal(read_pixels(write(path, whole + bytes(zeros))), pixels)
+    with pytest.raises(InputError, match=r"a\.jpg: is cut short, and part"):
+        read_pixels(write(path, whole[:-1000] + bytes(zeros)))
 
 
 def test_check_data_says_where_val_comes_from(tmp_path, capsys):

@@ -63,16 +63,16 @@ def test_renumbered_pairs_keep_their_boxes(tmp_path):
         write(tmp_path / f"{name}.xml", text)
     assert read_scenes(DetectionDataset(tmp_path)) == scenes("abc")
     (tmp_path / "a.jpg").unlink()
-    with told("a.xml: no image has this file's name", "a.xml: labels b.jpg, as b.xml does"):
+    with told("a.xml: no picture has this file's name", "a.xml: labels b.jpg, as b.xml does"):
         assert read_scenes(DetectionDataset(tmp_path))["b"] == scenes("abc")["b"]
 
 
 def test_a_yolo_label_with_no_image_is_reported_wherever_it_lies(tmp_path):
     write_yolo(tmp_path, tmp_path, scenes("ab"))
     write(tmp_path / "classes.txt", CLASSES)
-    write(tmp_path / "README.txt", "3 classes, 2 images")
+    write(tmp_path / "README.txt", "3 classes, 2 pictures")
     (tmp_path / "b.jpg").rename(tmp_path / "b (1).jpg")
-    with told("^b.txt: its image is missing"):
+    with told("^b.txt: its picture is missing"):
         DetectionDataset(tmp_path)
 
 
@@ -124,14 +124,16 @@ def test_a_competitions_test_folder_is_no_class(tmp_path):
 def test_a_folder_with_no_labels_is_reported(tmp_path):
     write_voc(tmp_path / "mon", tmp_path / "mon", OTHER_VAL)
     write_image(tmp_path / "tue/x.jpg")
-    with told("^tue: 1 image.* have no annotation"):
+    with told("^tue: 1 picture.* have no annotation"):
         assert stems(tmp_path) == "uv"
 
 
 def test_an_empty_label_column_is_still_the_label(tmp_path):
     write_all(tmp_path, "a.jpg", "b.jpg")
     table = write(tmp_path / "a.csv", "file,label,photographer\na.jpg,,Ann\nb.jpg,,Bo")
-    with pytest.raises(InputError, match="no line of it has both an image that exists and a label"):
+    with pytest.raises(
+        InputError, match="no line of it has both a picture that exists and a label"
+    ):
         read(table)
 
 
@@ -186,7 +188,7 @@ def test_photos_of_masks_are_a_class(tmp_path):
 def test_folders_that_are_no_class_are_reported(tmp_path):
     write_all(tmp_path, "cat/1.jpg", "dog/2.jpg", "Images/3.jpg")
     write(tmp_path / "owl/4.cr2", "")
-    with told("^Images: 1 image.* in no class folder", "^owl: holds no image"):
+    with told("^Images: 1 picture.* in no class folder", "^owl: holds no picture"):
         assert ClassificationDataset(tmp_path).label_names == ("cat", "dog")
 
 
@@ -242,7 +244,7 @@ def test_a_split_of_another_name_is_reported(tmp_path):
     write_all(tmp_path, "1.jpg", "2.jpg", "3.jpg", "4.jpg")
     rows = "1.jpg,ant,train\n2.jpg,ant,trian\n3.jpg,ant,val\n4.jpg,ant,test"
     write(tmp_path / "labels.csv", f"file,label,split\n{rows}")
-    with told('1 image.* in the split "trian"'):
+    with told('1 picture.* in the split "trian"'):
         assert read(tmp_path, "train") == {"1": "ant"}
 
 
@@ -250,7 +252,7 @@ def test_a_split_of_another_name_is_reported(tmp_path):
 def test_a_first_row_whose_image_is_missing_is_no_header(tmp_path, header):
     write_all(tmp_path, "aa.jpg", "bb.jpg")
     write(tmp_path / "labels.csv", f"{header}zz,ant\naa,ant\nbb,bee")
-    with told('there is no image "zz"'):
+    with told('there is no picture "zz"'):
         assert read(tmp_path) == {"aa": "ant", "bb": "bee"}
 
 

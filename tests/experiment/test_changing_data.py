@@ -1,13 +1,15 @@
 """Pictures that are added, removed, relabelled or damaged, between runs and during one."""
 
+import json
 import shlex
 import shutil
 import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from chainer_mgpu import detection
+from chainer_mgpu import Classifier, detection
 from chainer_mgpu._results import outputs
 from chainer_mgpu.experiment.flags import advice
 from tests.classification.pictures import write_pictures
@@ -73,7 +75,6 @@ def test_a_new_class_gets_a_command_that_fine_tunes(pictures, tmp_path, capsys):
 
 @pytest.mark.windows_only
 def test_the_command_passes_through_cmd(tmp_path):
-    import json
     import subprocess
 
     words = ["R&D (1)", "a^b", "C:\\my data\\", "100%", "--lr=-1"]
@@ -142,3 +143,39 @@ def test_a_detector_goes_on_past_a_damaged_picture_and_a_moved_box(tmp_path, cap
     labels.write_text(labels.read_text().replace("</xmax>", ".5</xmax>", 1))
     assert run("resumed", 5) == 0
     assert "train: 1 relabelled or moved, such as JPEGImages/train_001" in capsys.readouterr().out
+
+
+def test_the_pixel_range_is_chosen_once_and_stays_with_the_model(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+
+    def write_deep(numbers, highest):
+        for number in numbers:
+            (data / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            values = np.random.default_rng(number).integers(0, highest, (8, 8), np.uint16)
+            Image.fromarray(values).save(data / "ab"[number % 2] / f"{number}.png")
+        return np.dstack([values] * 3)
+
+    def assert_scored_as_logged():
+        loss = Classifier.load(out, device="cpu").evaluate(workers=0)["loss"]
+        assert loss == pytest.approx(read_json(out / "log")[-1]["validation/main/loss"], rel=1e-4)
+
+    values = write_deep(range(20), 4096)
+    assert train_to(2, data, out) == 0
+    write_deep(range(20, 24), 65536)
+    assert train_to(4, data, out) == 0
+    assert read_json(out / "settings.json")["pixel_range"] == [0, 4095]
+    assert_scored_as_logged()
+    both = [data / "b/19.png", np.uint8(np.rint(values / 4095 * 255))]
+    from_file, from_array = Classifier.load(out, device="cpu").predict(both)
+    np.testing.assert_allclose(from_file.probabilities, from_array.probabilities, atol=1e-6)
+
+    write_deep(range(20, 24), 4096)
+    out = tmp_path / "as 0.2.0 stored it"
+    assert train_to(2, data, out, "--pixel-range", "full") == 0
+    settings = read_json(out / "settings.json") | {"pixel_range": None}
+    (out / "settings.json").write_text(json.dumps(settings))
+    assert train_to(4, data, out) == 0
+    assert read_json(out / "settings.json")["pixel_range"] is None
+    assert train_to(4, data, tmp_path / "straight", "--pixel-range", "full") == 0
+    assert_same_model(out, tmp_path / "straight")
+    assert_scored_as_logged()

@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.errors import InputError
 
-PixelRange = Sequence[float]
+PixelRange = Sequence[float] | str
+FULL = "full"  # each file type's own range, where None would choose one from the data
+FEWEST_LEVELS = 65  # of 256; 14 bits of 16 fill 64
 
 
 def add_pixel_range_flag(parser: argparse._ActionsContainer) -> None:
@@ -21,13 +23,14 @@ def add_pixel_range_flag(parser: argparse._ActionsContainer) -> None:
         "--pixel-range",
         type=_parse,
         metavar="LOW,HIGH",
-        help="the values of 12- and 16-bit pictures that become black and white, as in 0,4095",
+        help="the values of 12- and 16-bit pictures that become black and white, as in 0,4095, "
+        "or full (default: chosen from the data)",
     )
 
 
 def check_range(pixel_range: PixelRange | None) -> tuple[float, float] | None:
-    """Return the range as two numbers, or refuse it."""
-    if pixel_range is None:
+    """Return the range as two numbers, or None for each file type's own, or refuse it."""
+    if pixel_range is None or (isinstance(pixel_range, str) and pixel_range == FULL):
         return None
     try:
         low, high = map(float, pixel_range)
@@ -47,23 +50,51 @@ def to_eight_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndar
     return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)
 
 
-def extremes(values: np.ndarray) -> tuple[float, float]:
+def choose_range(pictures: Iterable[np.ndarray]) -> tuple[float, float] | None:
+    """One range for all, or None if the values of ``pictures`` do not vary.
+
+    It is the first of 0 to 1, 255, 511, 1023 and so on that holds them, unless they fill less than
+    a quarter of that. Then it is their own, with a margin.
+    """
+    bounds = [bound for values in pictures for bound in _extremes(_without_dead_pixels(values))]
+    low, high = min(bounds, default=0), max(bounds, default=0)
+    if low == high:
+        return None
+    top = 1 if high <= 1 else max(2 ** math.ceil(high).bit_length() - 1, 255)
+    if low >= 0 and (high - low) / top * 256 >= FEWEST_LEVELS:
+        return 0.0, float(top)
+    margin = (high - low) / 10
+    digits = 2 - math.floor(math.log10(margin))
+    return round(low - margin, digits), round(high + margin, digits)
+
+
+def _without_dead_pixels(values: np.ndarray) -> np.ndarray:
+    """The median of each value and its neighbours on both sides."""
+    if values.shape[1] < 3:
+        return values
+    left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    return np.clip(middle, np.minimum(left, right), np.maximum(left, right))
+
+
+def _extremes(values: np.ndarray) -> list[float]:
     finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    return [float(finite.min()), float(finite.max())] if finite.size else []
 
 
 def _usual_range(values: np.ndarray) -> tuple[float, float]:
     """32-bit images state no range, so take the first usual one that holds every value."""
     if values.dtype.itemsize == 2:
         return 0, 65535
-    low, high = extremes(values)
+    low, high = _extremes(values) or (0, 0)
     for top in (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535):
         if low >= 0 and high <= top:
             return 0, top
     return low, high
 
 
-def _parse(text: str) -> tuple[float, float] | None:
+def _parse(text: str) -> PixelRange | None:
+    if text == FULL:
+        return FULL
     try:
         return check_range([float(part) for part in re.split("[,:]", text)])
     except ValueError:

@@ -7,9 +7,8 @@ import functools
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -17,7 +16,14 @@ from PIL import Image, UnidentifiedImageError
 from chainer_mgpu._drawing import DRAWING_COMMENT
 from chainer_mgpu._runtime.messages import printable, warn
 from chainer_mgpu.data.files import limits
-from chainer_mgpu.data.files.depth import PixelRange, check_range, to_eight_bits
+from chainer_mgpu.data.files.deep_files import (
+    DeepPicture,
+    is_deep,
+    open_deep_tiff,
+    read_deep,
+    read_tiff,
+)
+from chainer_mgpu.data.files.depth import PixelRange, check_range, choose_range, to_eight_bits
 from chainer_mgpu.data.files.walking import walk
 from chainer_mgpu.errors import InputError
 
@@ -26,7 +32,8 @@ VIDEOS = (
     *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".dav", ".dv", ".y4m"),
     *(".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"),
 )
-_END_OF_JPEG = b"\xff\xd9"
+_DEPTHS_SAMPLED = 64
+_START_OF_JPEG, _END_OF_JPEG = b"\xff\xd8", b"\xff\xd9"
 # Opening EPS would run PostScript. The others have no decoder, or hold no photographs.
 _REFUSED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "PDF", "PALM", "IPTC"}
 _NOT_IMAGES = {
@@ -75,44 +82,68 @@ def read_pixels(
     """Return the upright image as ``(height, width, 3)`` uint8 RGB; transparency becomes white."""
     shown = shown or printable(os.fspath(path))
     pixel_range = check_range(pixel_range)
-    with _opened(path, shown) as image:
-        try:
+    with _reading(path, shown) as file:
+        if page := _deep_tiff(file):
+            picture, is_upright = read_tiff(page, file)
+            orientation = 1 if is_upright else _valid(page.tags.valueof(_ORIENTATION_TAG))
+            return _turn(_from_deep(picture, pixel_range), orientation)
+        file.seek(0)
+        if file.peek(2).startswith(_START_OF_JPEG):
+            return _read_jpeg(file.read(), shown)
+        with _open(file) as image:
             return pixels_of(image, pixel_range)
-        except OSError:
-            if image.format not in ("JPEG", "MPO"):
-                raise
-        # Like OpenCV, close the data with the marker that it lacks.
-        with Image.open(io.BytesIO(Path(path).read_bytes() + _END_OF_JPEG)) as closed:
-            pixels = pixels_of(closed)
-    warn(f"{shown}: is cut short, so its last part is blank. Copy it again if you can.")
+
+
+def _read_jpeg(data: bytes, shown: str) -> np.ndarray:
+    data = data.rstrip(b"\0")  # a decoder would take what a power cut has zeroed for data
+    with _open(io.BytesIO(data)) as image, contextlib.suppress(OSError):
+        return pixels_of(image)
+    # Like OpenCV, close the data with the marker that it lacks. What is missing comes out grey.
+    with _open(io.BytesIO(data + _END_OF_JPEG)) as image:
+        pixels, stored = pixels_of(image), np.asarray(image.convert("L"))
+    if np.cumprod((stored == 128).all(axis=1)[::-1]).sum() > max(16, len(stored) / 20):
+        raise InputError("is cut short, and part of the picture is missing. Copy it again.")
+    warn(f"{shown}: is cut short, so its last rows or its details are missing. Copy it again.")
     return pixels
 
 
 def pixels_of(image: Image.Image, pixel_range: PixelRange | None = None) -> np.ndarray:
     """:func:`read_pixels` for an image that is open."""
-    # The decoders turn a TIFF by themselves.
-    transpose, flip_y, flip_x = TURNS[1 if image.format == "TIFF" else _orientation(image)]
-    pixels = _to_rgb(image, pixel_range)
-    if transpose:
-        pixels = pixels.transpose(1, 0, 2)
-    return np.ascontiguousarray(pixels[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+    orientation = 1 if image.format == "TIFF" else _orientation(image)  # Pillow turns a TIFF
+    if is_deep(image):
+        return _turn(_from_deep(read_deep(image), pixel_range), orientation)
+    return _turn(_to_rgb(image), orientation)
 
 
 def read_header(path: str | os.PathLike[str], shown: str | None = None) -> ImageHeader:
     """Return what can be known without decoding the image."""
-    with _opened(path, shown) as image:
-        width, height = image.size
-        if image.format == "TIFF":  # whose size may be turned already
-            width, height = (int(image.getexif()[tag]) for tag in (_WIDTH_TAG, _HEIGHT_TAG))
-        is_deep = _is_deep_grey(image) or _is_deep_colour(image)
-        is_drawing = image.info.get("comment") == DRAWING_COMMENT
-        return ImageHeader((height, width), _orientation(image), is_deep, is_drawing)
+    with _reading(path, shown) as file:
+        if page := _deep_tiff(file):
+            orientation = _valid(page.tags.valueof(_ORIENTATION_TAG))
+            return ImageHeader((page.imagelength, page.imagewidth), orientation, True, False)
+        with _open(file) as image:
+            width, height = image.size
+            if image.format == "TIFF":  # whose size may be turned already
+                width, height = (int(image.getexif()[tag]) for tag in (_WIDTH_TAG, _HEIGHT_TAG))
+            is_drawing = image.info.get("comment") == DRAWING_COMMENT
+            return ImageHeader((height, width), _orientation(image), is_deep(image), is_drawing)
 
 
-def read_deep_values(path: str, shown: str) -> np.ndarray:
-    """Return the values of a picture of more than 8 bits, as they are stored."""
-    with _opened(path, shown) as image:
-        return _deep_values(image)
+def range_for(paths: Sequence[str], given: PixelRange | None) -> tuple[float, float] | None:
+    """The ``given`` range, or for None one that suits the pictures of more than 8 bits."""
+    if given is not None:
+        return check_range(given)
+    return choose_range(_sample_deep_values(paths))
+
+
+def _sample_deep_values(paths: Sequence[str]) -> Iterator[np.ndarray]:
+    others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
+    for path in others[:: len(others) // _DEPTHS_SAMPLED + 1]:
+        with contextlib.suppress(InputError), _reading(path, None) as file:  # loading reports it
+            if page := _deep_tiff(file):
+                yield read_tiff(page, file)[0].values
+            elif is_deep(image := _open(file)):
+                yield read_deep(image).values
 
 
 def is_drawing(path: str) -> bool:
@@ -148,7 +179,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
             raise InputError(f"{printable(path)}: no such file or folder. Check the path.")
         images = list(filter(is_image, walk(path))) if os.path.isdir(path) else [path]
         if not images:
-            raise InputError(f"{printable(path)}: holds no image. Give a folder of images.")
+            raise InputError(f"{printable(path)}: holds no picture. Give a folder of pictures.")
         found += map(os.path.normpath, images)
     return list(dict.fromkeys(found))
 
@@ -168,13 +199,14 @@ def _extensions() -> frozenset[str]:
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str], shown: str | None) -> Iterator[Image.Image]:
+def _reading(path: str | os.PathLike[str], shown: str | None) -> Iterator[io.BufferedReader]:
+    """Opens a picture's file. Whatever the block raises becomes an error that names it."""
     shown = shown or printable(os.fspath(path))
     try:
-        with open(path, "rb") as file, Image.open(file, formats=_formats()) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with open(path, "rb") as file:
+            yield file
+    except InputError as error:
+        raise InputError(f"{shown}: {error}") from None
     except Image.DecompressionBombError:
         raise InputError(
             f"{shown}: has more than the limit of {limits.IMAGE_PIXELS:,} pixels. "
@@ -197,44 +229,52 @@ def _opened(path: str | os.PathLike[str], shown: str | None) -> Iterator[Image.I
         raise InputError(f"{shown}: cannot be read ({cause}). Replace or remove it.") from error
 
 
+def _open(file: IO[bytes]) -> Image.Image:
+    image = Image.open(file, formats=_formats())
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _deep_tiff(file: IO[bytes]) -> Any:
+    page = open_deep_tiff(file)
+    if page and page.size > min(page.samplesperpixel, 4) * limits.IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+    return page
+
+
 def _orientation(image: Image.Image) -> int:
     try:
         # The base class's method, since PNG's own decodes the whole image first.
-        orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+        return _valid(Image.Image.getexif(image).get(_ORIENTATION_TAG))
     except Exception:  # viewers also show a photo with broken EXIF as it is stored
         return 1
-    return int(orientation) if orientation is not None and orientation in TURNS else 1
 
 
-def _to_rgb(image: Image.Image, pixel_range: PixelRange | None) -> np.ndarray:
-    if _is_deep_grey(image) or (pixel_range is not None and _is_deep_colour(image)):
-        pixels = to_eight_bits(_deep_values(image), pixel_range)
-        return pixels if pixels.ndim == 3 else np.repeat(pixels[:, :, None], 3, axis=2)
+def _valid(orientation: Any) -> int:
+    return int(orientation) if orientation in TURNS else 1
+
+
+def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    transpose, flip_y, flip_x = TURNS[orientation]
+    if transpose:
+        pixels = pixels.transpose(1, 0, 2)
+    return np.ascontiguousarray(pixels[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+
+
+def _from_deep(picture: DeepPicture, pixel_range: PixelRange | None) -> np.ndarray:
+    stated = (0, picture.highest) if picture.highest else None
+    pixels = to_eight_bits(picture.values, pixel_range or stated)
+    image = Image.fromarray(~pixels if picture.is_inverted else pixels)
+    if picture.alpha is not None:
+        image.putalpha(Image.fromarray(to_eight_bits(picture.alpha, (0, picture.alpha.max() or 1))))
+    return _to_rgb(image)
+
+
+def _to_rgb(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        lowest, highest = image.getchannel("A").getextrema()
+        if lowest != highest:  # simulators and screen grabbers fill the channel with 0
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
-def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the high bytes of these. Its plan for decoding, as "RGB;16B", shows it."""
-    tiles = getattr(image, "tile", None)
-    return image.format in ("PNG", "TIFF") and bool(tiles) and ";16" in str(tiles[0][3])  # type: ignore[index]
-
-
-def _deep_values(image: Any) -> np.ndarray:
-    if _is_deep_grey(image):
-        values = np.asarray(image)
-        # Older Pillow widens a 16-bit PNG.
-        return values.astype(np.uint16) if image.format == "PNG" else values
-    import cv2
-
-    image.fp.seek(0)
-    values = cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if values is None:
-        raise OSError("its 16-bit data is damaged")
-    return values[:, :, 2::-1] if values.ndim == 3 else values

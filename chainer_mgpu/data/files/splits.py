@@ -120,35 +120,35 @@ class Splits:
             known = printable(", ".join(self.names()))
             raise InputError(f"{root}: has no split {quote(split)}. Use one of: {known}.")
         if not chosen:
-            raise InputError(f"{root}: has no images for the split {quote(split)}. Add some.")
+            raise InputError(f"{root}: has no pictures for the split {quote(split)}. Add some.")
         return sorted(chosen)
 
     def _note_doubts(self, root: str, problems: Problems) -> None:
         train, val = self._train_and_val
         if train & val:
             problems.note(
-                f"{root}: {len(train & val):,} images are in both train and val. Keep each image "
-                "in one split."
+                f"{root}: {len(train & val):,} pictures are in both train and val. Keep each in "
+                "one split."
             )
         unused = set(range(len(self._keys))).difference(train, val, self.found.get("test", ()))
         for name, members in sorted(self.found.items()):
             if apart := unused & members:
                 unused -= apart
                 problems.note(
-                    f"{root}: {len(apart):,} image(s) are in the split {quote(name)}, which is "
+                    f"{root}: {len(apart):,} picture(s) are in the split {quote(name)}, which is "
                     "used only if you ask for it by name. To train on them, call it train.",
                     kind="other split",
                 )
         if unused:
             problems.note(
-                f"{root}: {len(unused):,} image(s), such as {quote(self._keys[min(unused)])}, are "
-                "in no split. Add them to one to use them."
+                f"{root}: {len(unused):,} picture(s), such as {quote(self._keys[min(unused)])}, "
+                "are in no split. Add them to one to use them."
             )
         if self._copies:
             problems.note(
-                f"{root}: by their names, {len(self._copies):,} images are augmented copies, such "
-                f"as {quote(self._copies[0])}. The made split keeps the copies of a photo on one "
-                "side."
+                f"{root}: by their names, {len(self._copies):,} pictures are augmented copies, "
+                f"such as {quote(self._copies[0])}. The made split keeps the copies of a photo on "
+                "one side."
             )
 
     def made_side(self, split: str | None) -> str | None:

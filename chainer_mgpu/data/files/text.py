@@ -17,6 +17,7 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.limits import MB
 from chainer_mgpu.errors import InputError
 
+ZEROS = bytes(8)
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _FOREIGN_WORD = re.compile(rb"[A-Za-z]{0,20}[\x80-\xff][\x40-\xff]*")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
@@ -74,6 +75,8 @@ def _telling_part(data: bytes) -> bytes:
 
 def decode(data: bytes, shown: str, tell: Callable[[str], None], declared: str = "") -> str:
     """Return the text, with ``\\n`` line ends. ``declared`` is an encoding that it states."""
+    if is_zeroed(data):
+        raise zeroed_error(shown)
     with contextlib.suppress(UnicodeError, LookupError):
         text = data.decode(declared or find_encoding(data, shown, tell))
         text = text.lstrip("\ufeff").rstrip("\x1a\0")  # DOS's end mark, and padding
@@ -81,6 +84,18 @@ def decode(data: bytes, shown: str, tell: Callable[[str], None], declared: str =
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(
         f"{shown}: is damaged, mixes encodings or is not text. Save it again as UTF-8."
+    )
+
+
+def is_zeroed(data: bytes) -> bool:
+    """Whether text has become zero bytes. A few are part of UTF-32, or a writer's end mark."""
+    return ZEROS in data or (len(data) > 0 and not any(data))
+
+
+def zeroed_error(shown: str) -> InputError:
+    return InputError(
+        f"{shown}: is damaged: it has zero bytes in place of text, as a power cut leaves them. "
+        "Restore it from a copy, or write it again."
     )
 
 

@@ -20,7 +20,7 @@ from chainer_mgpu.data.files.images import (
 )
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import folder_tags, split_tags, usual_split
-from chainer_mgpu.data.files.text import decode, read_bytes, reading
+from chainer_mgpu.data.files.text import ZEROS, decode, is_zeroed, read_bytes, reading, zeroed_error
 from chainer_mgpu.data.files.walking import walk
 from chainer_mgpu.errors import InputError
 
@@ -127,7 +127,7 @@ class Tree:
         try:
             header = read_header(image, self.show(image))
         except InputError as error:
-            self.problems.note(f"{error} The image was left out.")
+            self.problems.note(f"{error} The picture was left out.")
             return None
         if header.is_drawing:
             self._note_drawing(image)
@@ -137,7 +137,10 @@ class Tree:
     def head(self, path: str, size: int = 8192) -> str:
         """The ASCII of a file's start in lower case, which is enough to tell its format."""
         with reading(self.show(path)), open(path, "rb") as file:
-            return file.read(size).replace(b"\0", b"").decode("ascii", "ignore").lower()
+            start = file.read(size)
+        if is_zeroed(start[-len(ZEROS) :]):  # it may fit no format, and so go unnoticed
+            self.problems.error(str(zeroed_error(self.show(path))))
+        return start.replace(b"\0", b"").decode("ascii", "ignore").lower()
 
     def tags(self, path: str) -> frozenset[str]:
         """The split that a file's folders name."""
@@ -181,7 +184,7 @@ class Tree:
             if reference and (image := self.find_image(reference, source, subset)):
                 return image
             where = f"{self.show(source)}, {place}"
-            self.problems.note(f"{where}: there is no image {quote(reference)}. It was skipped.")
+            self.problems.note(f"{where}: there is no picture {quote(reference)}. It was skipped.")
         return None
 
     def image_of(self, source: str, stated: str = "") -> str | None:
@@ -199,13 +202,13 @@ class Tree:
                 ]
             if found and reference != stem(source):
                 self.problems.note(
-                    f"{self.show(source)}: no image has this file's name, so it was taken to label "
-                    f"{quote(stated)}, which it names. To confirm it, give both one name.",
+                    f"{self.show(source)}: no picture has this file's name, so it was taken to "
+                    f"label {quote(stated)}, which it names. To confirm it, give both one name.",
                     kind="labels of another name",
                 )
             if found:
                 return self._only(found, reference, source, stated)
-        self.problems.note(f"{self.show(source)}: its image is missing. The file was left out.")
+        self.problems.note(f"{self.show(source)}: its picture is missing. The file was left out.")
         return None
 
     def _as_written(self, reference: str, source: str) -> list[str]:

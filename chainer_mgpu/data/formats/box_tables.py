@@ -9,7 +9,14 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.text import to_number
 from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.formats import tables
-from chainer_mgpu.data.formats.boxes import Box, Labels, Record, note_angle, read_each, stated_size
+from chainer_mgpu.data.formats.boxes import (
+    Box,
+    Labels,
+    Record,
+    read_each,
+    refuse_angle,
+    stated_size,
+)
 from chainer_mgpu.errors import InputError
 
 # The headings of the four numbers, and what they mean. The first that fits is used.
@@ -54,7 +61,7 @@ def _coordinates(headings: Collection[str]) -> tuple[str, ...]:
 def _read_file(tree: Tree, path: str) -> Iterator[Record]:
     table, shown = tables.read_table(tree, path), tree.show(path)
     if table is None:
-        tree.problems.note(f"{shown}: names no image here. It was left out.")
+        tree.problems.note(f"{shown}: names no picture here. It was left out.")
         return
     if table.header == [""] * len(_RETINANET_HEADER):
         table = table._replace(header=_RETINANET_HEADER)
@@ -70,9 +77,9 @@ def _read_file(tree: Tree, path: str) -> Iterator[Record]:
             "filename,class,xmin,ymin,xmax,ymax"
         )
     if four[0] == "x":
-        tree.problems.note(
-            f"{shown}: x and y were taken as each box's top left corner. Call them xmin and ymin "
-            "to confirm it, or x_center and y_center."
+        raise InputError(
+            f"{shown}: x and y may be each box's top left corner or its centre. Call them xmin and "
+            "ymin, or x_center and y_center."
         )
     _refuse_thousands({value for key in four for value in table.values(headings.index(key))}, shown)
     names, split = table.class_names(tree, label), table.split_column()
@@ -83,14 +90,14 @@ def _read_file(tree: Tree, path: str) -> Iterator[Record]:
         record.tags |= table.split_of(tree, cells, split)
         if "width" not in four:
             record.size = stated_size(row.get("height"), row.get("width"))
-        note_angle(tree, f"{shown}, line {number}", row.get)
+        refuse_angle(tree, f"{shown}, line {number}", row.get)
         if cells[label] or any(row[key] for key in four):  # else the image shows no object
             with tree.problems.collecting():
                 name = names.get(cells[label], "")
                 record.boxes.append(_box(row, four, name, shown, f"line {number}"))
     boxes = [box for record in records.values() for box in record.boxes]
     if boxes and all(box.xmax <= 1.5 and box.ymax <= 1.5 for box in boxes):
-        tree.problems.note(f"{shown}: its boxes were taken as fractions of each image's size.")
+        tree.problems.note(f"{shown}: its boxes were taken as fractions of each picture's size.")
         for record in records.values():
             record.relative = True
     yield from records.values()

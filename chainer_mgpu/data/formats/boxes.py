@@ -105,14 +105,13 @@ def read_each(
     return Labels(records, names_at_root(tree))
 
 
-def note_angle(tree: Tree, where: str, value_of: Callable[[str], object]) -> None:
-    """Warn of a rotation whose unit and centre the format does not define."""
+def refuse_angle(tree: Tree, where: str, value_of: Callable[[str], object]) -> None:
+    """Refuse a rotation whose unit and centre the format does not define."""
     for key in ("rotation", "angle", "theta"):
         if str(value_of(key) or "").strip("-0.,"):
-            tree.problems.note(
-                f"{where}: its {key} was not applied, as tools differ on its unit and centre. If "
-                "it turns the box, export the boxes as polygons.",
-                kind=key,
+            tree.problems.error(
+                f"{where}: its {key} cannot be applied, as tools differ on its unit and centre. If "
+                "it turns the box, export the boxes as polygons. If not, give it another name."
             )
 
 
@@ -144,13 +143,6 @@ def to_arrays(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return ``(R, 4)`` float32 boxes on the upright image, int32 labels and difficult flags."""
     height, width = header.stored_size if frame == "stored" else header.upright_size
-    if record.size not in (None, header.stored_size, header.upright_size) and record.boxes:
-        assert record.size is not None
-        problems.note(
-            f"{record.source}: gives the size {record.size[1]}x{record.size[0]}, but the image is "
-            f"{width}x{height}. The boxes were used unscaled; if the image was resized or turned "
-            "after labelling, put back the original."
-        )
     rows, kept = [], []
     for box in record.boxes:
         row, fault = _fit(box, record, height, width)
@@ -183,10 +175,10 @@ def _fit(box: Box, record: Record, height: int, width: int) -> tuple[list[float]
     if min(inside[2] - inside[0], inside[3] - inside[1]) < _SMALLEST_SIDE:
         if min(edges[2] - edges[0], edges[3] - edges[1]) < _SMALLEST_SIDE:
             return [], "it has no area"
-        return [], f"it lies outside the {width}x{height} image"
+        return [], f"it lies outside the {width}x{height} picture"
     excess = max(abs(a - b) for a, b in zip(edges, inside, strict=True))
     if excess > _SLACK:
-        return inside, f"it sticks {excess:.4g} pixels out of the {width}x{height} image"
+        return inside, f"it sticks {excess:.4g} pixels out of the {width}x{height} picture"
     return inside, ""
 
 

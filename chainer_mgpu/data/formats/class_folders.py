@@ -54,7 +54,7 @@ def read_folders(tree: Tree, images: list[str]) -> list[Item]:
         with tree.problems.collecting():
             _check_classes(tree, tops)
     for folder, count in strays.items():
-        note = f"{count:,} image(s) lie in no class folder. They were left out."
+        note = f"{count:,} picture(s) lie in no class folder. They were left out."
         tree.problems.note(f"{tree.show(folder)}: {note}")
     _note_empty_folders(tree, class_folders)
     return items
@@ -86,8 +86,8 @@ def _note_empty_folders(tree: Tree, class_folders: set[str]) -> None:
             if folder in class_folders or not os.path.isdir(folder):
                 continue
             if not any(other.startswith(folder + "/") for other in used):
-                note = f"{tree.show(folder)}: holds no image, so it is no class."
-                tree.problems.note(note, kind="no image")
+                note = f"{tree.show(folder)}: holds no picture, so it is no class."
+                tree.problems.note(note, kind="no picture")
 
 
 def _subfolders(parts: dict[str, list[str]]) -> dict[str, set[str]]:
@@ -123,7 +123,7 @@ def _check_classes(tree: Tree, tops: dict[str, set[str]]) -> None:
                 f"{root}: {quote(top)} holds folders such as {quote(min(names))}, as a split does, "
                 f"but beside {quote(other)} it may be a class. If these are splits, name them "
                 "train, val and test, and move other folders away. If they are classes, put the "
-                f"images directly in {quote(top)}."
+                f"pictures directly in {quote(top)}."
             )
         if len(again := sorted(names & tops.keys() - {top})) > 1:
             raise InputError(

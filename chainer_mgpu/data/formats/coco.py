@@ -10,7 +10,7 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.splits import split_tags, usual_split
 from chainer_mgpu.data.files.text import clean, parse_integer, reading, to_number
 from chainer_mgpu.data.files.tree import Tree, stem
-from chainer_mgpu.data.formats.boxes import Box, Labels, Record, note_angle, stated_size
+from chainer_mgpu.data.formats.boxes import Box, Labels, Record, refuse_angle, stated_size
 from chainer_mgpu.data.formats.documents import objects_under, read_json
 from chainer_mgpu.errors import InputError
 
@@ -107,7 +107,7 @@ def _records(
                 )
             elif box := _box(item, shown, place, categories[category_id]):
                 boxes[image_id].append(box)
-                note_angle(tree, f"{shown}, {place}", item.get)
+                refuse_angle(tree, f"{shown}, {place}", item.get)
             else:
                 problems.note(f'{shown}, {place}: has no "bbox". It was skipped.')
     _refuse_fractions([box for found in boxes.values() for box in found], shown)
@@ -115,7 +115,7 @@ def _records(
     for key, item in images.items():
         name = str(item["file_name"])
         if image := tree.listed_image(name, path, f"id {quote(item['id'])}", _subset(path)):
-            source = f"{shown}, image {quote(posixpath.basename(name))}"
+            source = f"{shown}, picture {quote(posixpath.basename(name))}"
             size = stated_size(item.get("height"), item.get("width"))
             records.append(Record(image, source, boxes[key], tags, size))
     return records
@@ -147,7 +147,7 @@ def _refuse_fractions(boxes: list[Box], shown: str) -> None:
     ):
         raise InputError(
             f"{shown}: every box lies between 0 and 1, but COCO counts pixels. "
-            "Multiply them by the image's width and height."
+            "Multiply them by the picture's width and height."
         )
 
 

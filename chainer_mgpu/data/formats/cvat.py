@@ -28,7 +28,7 @@ def read(tree: Tree, files: list[str]) -> Labels:
 
 def _read_file(tree: Tree, path: str) -> Iterator[Record]:
     root = read_xml(tree, path)
-    _note_gaps(tree, path, root)
+    _refuse_gaps(tree, path, root)
     frames = _frames_of_tracks(root)
     if frames and not tree.images:
         raise InputError(
@@ -37,7 +37,7 @@ def _read_file(tree: Tree, path: str) -> Iterator[Record]:
         )
     for position, entry in enumerate((*root.iterchildren("image"), *frames), 1):
         name, subset = entry.get("name", ""), field(entry, "subset")
-        source = f"{tree.show(path)}, image {quote(name)}"
+        source = f"{tree.show(path)}, picture {quote(name)}"
         image = tree.listed_image(name, path, f"entry {position}", subset)
         if image is None:
             continue
@@ -52,18 +52,17 @@ def _read_file(tree: Tree, path: str) -> Iterator[Record]:
         yield Record(image, source, boxes, split_tags(subset) if subset else tree.tags(path), size)
 
 
-def _note_gaps(tree: Tree, path: str, root: Element) -> None:
+def _refuse_gaps(tree: Tree, path: str, root: Element) -> None:
     """CVAT writes a track's shape in every frame. Some converters write only its key frames."""
     numbers = sorted({frame.zfill(9) for frame in root.xpath("track/*/@frame")})
     following = dict(itertools.pairwise(numbers))
     for shape in root.xpath("track/*[@frame][not(@outside='1')]"):
         after = shape.getnext()
-        expected = following.get(shape.get("frame").zfill(9))
-        if after is not None and after.get("frame", "").zfill(9) != expected:
-            tree.problems.note(
-                f"{tree.show(path)}, line {shape.sourceline}: the track skips frames, which get no "
-                'box for it. Export the task as "CVAT for images".',
-                kind="gap in a track",
+        own = shape.get("frame").zfill(9)
+        if after is not None and after.get("frame", "").zfill(9) not in (own, following.get(own)):
+            raise InputError(
+                f"{tree.show(path)}, line {shape.sourceline}: the track skips frames, which would "
+                'get no box for it. Export the task as "CVAT for images".'
             )
 
 

@@ -46,12 +46,12 @@ def read_pair(tree: Tree, images_path: str, labels_path: str) -> tuple[np.ndarra
         pixels = pixels[..., None]
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
         raise InputError(
-            f"{shown}: holds {pixels.dtype.name} of shape {pixels.shape}, not grey or RGB images "
-            "of bytes. Check that it is the file of images."
+            f"{shown}: holds {pixels.dtype.name} of shape {pixels.shape}, not grey or RGB pictures "
+            "of bytes. Check that it is the file of pictures."
         )
     if labels.shape != pixels.shape[:1]:
         raise InputError(
-            f"{shown}: holds {len(pixels):,} images, but {tree.show(labels_path)} has labels of "
+            f"{shown}: holds {len(pixels):,} pictures, but {tree.show(labels_path)} has labels of "
             f"shape {labels.shape}. Use the two files of one set."
         )
     return pixels, labels

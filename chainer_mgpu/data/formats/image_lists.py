@@ -63,7 +63,7 @@ def read_list(tree: Tree, path: str) -> Iterator[str]:
     source = _IMAGE_SETS.sub("/Annotations/" + posixpath.basename(path), path)
     lines = content_lines(tree.read(path, limits.LIST_BYTES))
     if not lines and usual_split(stem(path)) in ("train", "val"):  # tools leave test.txt empty
-        tree.problems.note(f"{tree.show(path)}: is empty, so it was not used. List images in it.")
+        tree.problems.note(f"{tree.show(path)}: is empty, so it was not used. List pictures in it.")
     for number, line in lines:
         where = f"{tree.show(path)}, line {number}"
         names = (line.strip('"'), re.sub(r"\s(-?1|0)$", "", line))
@@ -76,4 +76,4 @@ def read_list(tree: Tree, path: str) -> Iterator[str]:
         if image:
             yield image
         else:
-            tree.problems.note(f"{where}: there is no image {quote(line)}. The line was skipped.")
+            tree.problems.note(f"{where}: there is no picture {quote(line)}. The line was skipped.")

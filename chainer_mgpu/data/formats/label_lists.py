@@ -36,7 +36,7 @@ def read(tree: Tree) -> tuple[list[Item], set[str]]:
     loose = [path for path in lists if path not in named and not tree.tags(path)]
     if len(loose) > 1:
         raise InputError(
-            f"{tree.name}: both {tree.show(loose[0])} and {tree.show(loose[1])} list images "
+            f"{tree.name}: both {tree.show(loose[0])} and {tree.show(loose[1])} list pictures "
             "with labels. Give the one you mean in place of the folder."
         )
     with tree.problems.muted():
@@ -68,7 +68,7 @@ def _note_unused(tree: Tree, unused: list[str], named: list[str]) -> None:
         # Competitions publish their test list without labels.
         elif path in named and usual_split(stem(path), anywhere=True) != "test":
             tree.problems.note(
-                f"{tree.show(path)}: no line of it has both an image that exists and a label. "
+                f"{tree.show(path)}: no line of it has both a picture that exists and a label. "
                 "It was left out."
             )
 
@@ -91,7 +91,7 @@ def _read_entry(tree: Tree, path: str, siblings: list[str]) -> tuple[list[Item],
     if not items:
         tree.problems.raise_first_error(tree.name)
         raise InputError(
-            f"{tree.name}: no line of it has both an image that exists and a label. "
+            f"{tree.name}: no line of it has both a picture that exists and a label. "
             "Write paths from this file's folder, as in: images/001.jpg,cat"
         )
     with tree.problems.muted():  # the other splits' lists may have classes that this one lacks

@@ -27,14 +27,14 @@ def find_background(tree: Tree, labelled: set[str], stated: dict[str, frozenset[
             beside, apart = beside - images, apart - images
             if split != "test":  # which is often published without labels
                 tree.problems.error(
-                    f"{tree.name}: no image of the {split} split, such as "
+                    f"{tree.name}: no picture of the {split} split, such as "
                     f"{tree.show(min(images))}, has a label file. Add its labels, or remove the "
                     "split."
                 )
     for folder, images_there in _by_folder(apart).items():
         tree.problems.note(
-            f"{tree.show(folder)}: has no label files, so its {len(images_there):,} image(s) were "
-            "taken to show no object. If they show some, add their labels."
+            f"{tree.show(folder)}: has no label files, so its {len(images_there):,} picture(s) "
+            "were taken to show no object. If they show some, add their labels."
         )
     return beside | apart
 
@@ -43,7 +43,7 @@ def note_left_out(tree: Tree, used: set[str]) -> None:
     for folder, images in _by_folder(set(tree.images) - used).items():
         if not _VOC_MASKS.search(folder):
             tree.problems.note(
-                f"{tree.show(folder)}: {len(images):,} image(s), such as {tree.show(images[0])}, "
+                f"{tree.show(folder)}: {len(images):,} picture(s), such as {tree.show(images[0])}, "
                 "have no annotation. They were left out; to train on one as background, save an "
                 "annotation with no object."
             )

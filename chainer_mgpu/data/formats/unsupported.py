@@ -28,7 +28,7 @@ _KNOWN = [
     (".json .csv", r'"_via_|shape_attributes', "a VIA (VGG Image Annotator) file",
      "Export it from VIA as COCO, or upload it to Roboflow, which converts it."),
     (".json .csv", r'"(rectanglelabels|polygonlabels|from_name)"', "Label Studio's own export",
-     "Export the project again as COCO, YOLO or Pascal VOC, with its images."),
+     "Export the project again as COCO, YOLO or Pascal VOC, with its pictures."),
     (".json", r'(?s)"assets?"\s*:\s*\{.*"regions"', "VoTT's own JSON",
      "Export the project again as Pascal VOC or CSV."),
     (".tfrecord .tfrecords .record .tfrec", "", "a TFRecord file",

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.text import to_number
 from chainer_mgpu.data.files.tree import Tree
-from chainer_mgpu.data.formats.boxes import Box, Labels, Record, note_angle, read_each, stated_size
+from chainer_mgpu.data.formats.boxes import (
+    Box,
+    Labels,
+    Record,
+    read_each,
+    refuse_angle,
+    stated_size,
+)
 from chainer_mgpu.data.formats.documents import Element, field, read_xml
 from chainer_mgpu.errors import InputError
 
@@ -70,7 +77,7 @@ def _read_object(tree: Tree, element: Element, shown: str, place: str) -> Iterat
 
     upright = element.findall("bndbox") or element.findall("bbox")
     if upright or field(element, "xmin"):
-        note_angle(tree, where, lambda key: element.findtext(f".//{key}"))
+        refuse_angle(tree, where, lambda key: element.findtext(f".//{key}"))
         rotation = element.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
         for shape in upright or [element]:
             x0, y0, x1, y1 = numbers(shape, "xmin", "ymin", "xmax", "ymax")

@@ -78,8 +78,8 @@ def _yaml_splits(
             images = _images_of_entry(tree, path, base, entry)
             if not images:
                 tree.problems.note(
-                    f"{tree.show(path)}: {quote(key)} is {quote(entry)}, where no image was found. "
-                    "Correct the path."
+                    f"{tree.show(path)}: {quote(key)} is {quote(entry)}, where no picture was "
+                    "found. Correct the path."
                 )
             yield from ((image, split_tags(key)) for image in images)
 
@@ -129,12 +129,6 @@ def _read_labels(tree: Tree, path: str, names: list[str] | None, has_keypoints: 
                 "confirm this, state kpt_shape in data.yaml.",
                 kind="keypoints",
             )
-        if len(fields) == 6:
-            tree.problems.note(
-                f"{where}: the sixth value was not used. If it is an angle, export the boxes as "
-                "polygons; if it is a score, these are a detector's results, so check them.",
-                kind="sixth value",
-            )
         with tree.problems.collecting():
             if len(fields) < 5 or (is_polygon and len(fields) % 2 == 0):
                 raise InputError(
@@ -145,8 +139,10 @@ def _read_labels(tree: Tree, path: str, names: list[str] | None, has_keypoints: 
             if sum(_LARGEST_FRACTION < value < float("inf") for value in values) >= 3:
                 raise InputError(
                     f"{where}: {quote(line)} is in pixels, but YOLO uses fractions from 0 to 1. "
-                    "Divide by the image's width and height."
+                    "Divide by the picture's width and height."
                 )
+            if len(fields) == 6:
+                _check_sixth_value(tree, to_number(fields[5], where), where)
             name = _class_name(clean(fields[0]), names, where)
             if is_polygon:
                 boxes.append(Box.around(place, name, values[::2], values[1::2]))
@@ -154,6 +150,19 @@ def _read_labels(tree: Tree, path: str, names: list[str] | None, has_keypoints: 
                 x, y, w, h = values
                 boxes.append(Box(place, name, x - w / 2, y - h / 2, x + w / 2, y + h / 2))
     return boxes
+
+
+def _check_sixth_value(tree: Tree, value: float, where: str) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(
+            f"{where}: the sixth value, {value:g}, is no score. If it is an angle, export the "
+            "boxes as polygons. If not, remove it."
+        )
+    tree.problems.note(
+        f"{where}: the sixth value was taken as a detector's score, and not used. Check such "
+        "labels before you train on them.",
+        kind="sixth value",
+    )
 
 
 def _ends_in_keypoints(fields: list[str]) -> bool:
