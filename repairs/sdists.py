@@ -50,7 +50,7 @@ SDISTS = (
         "chainer",
         "7.8.1",
         "179f06176f8d7a42385bc7811956db04e68213cfe30f5081491b9e2b6ff70de8",
-        packages=("chainer", "chainerx"),
+        packages=("chainer", "chainerx", "onnx_chainer"),
     ),
     Sdist(
         "chainercv",

@@ -5,7 +5,7 @@ Those that concern cuDNN are in ``cudnn.py``.
 
 from __future__ import annotations
 
-from repairs import cpu, cudnn, launch, resuming, step
+from repairs import cpu, cudnn, export, launch, resuming, step
 from repairs.kinds import Module, Repair
 
 
@@ -43,6 +43,7 @@ IMPORTED_FROM_THE_PACKAGE = (
 )
 
 MODULES = (
+    *export.MODULES,
     Module(
         "ChainerMN needs MPI and NCCL. Its data-parallel names lead to ours.",
         "chainermn/__init__.py",
@@ -218,6 +219,8 @@ REPAIRS = (
     *resuming.REPAIRS,
     # The CPU
     *cpu.REPAIRS,
+    # ONNX-Chainer
+    *export.REPAIRS,
     # CUDA
     *cudnn.REPAIRS,
     Repair(
