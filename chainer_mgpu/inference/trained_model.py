@@ -73,11 +73,14 @@ class TrainedModel:
         loaded._check_outputs()
         return loaded
 
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write one ONNX file from a picture to results, once ONNX Runtime has agreed with it."""
+    def export_onnx(self, path: str | os.PathLike[str], network_only: bool = False) -> None:
+        """Write one ONNX file from a picture to results, once ONNX Runtime has agreed with it.
+
+        With ``network_only`` it holds the network alone, for OpenCV, TensorRT and OpenVINO.
+        """
         from chainer_mgpu.inference.onnx import export
 
-        export(self, Path(path).expanduser())
+        export(self, Path(path).expanduser(), network_only)
 
     def _check_outputs(self) -> None:
         """Finite weights can still overflow, and a detector would then just find nothing."""

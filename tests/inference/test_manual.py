@@ -37,9 +37,17 @@ def test_the_manuals_onnx_calls_give_the_detectors_results(
     shutil.copy(photo, "photo.jpg")
     shutil.copytree(classifier, "result/photos-resnet18")
     assert cli.main(["export", shutil.copytree(ssd, "result/parts-ssd-resnet18")]) == 0
+    assert cli.main(["export", "result/parts-ssd-resnet18", "--network-only"]) == 0
     page = run_deploying_page()
     assert len(page["found"]) > 0
     np.testing.assert_allclose(page["boxes"], page["found"].xyxy, atol=0.02)
+
+    objects = sorted(page["objects"], key=lambda found: -found[1])
+    expected = page["detector"].predict("photo.jpg")
+    order = np.argsort(-expected.score)
+    assert [name for name, _, _ in objects] == [expected.names[i] for i in order] != []
+    np.testing.assert_allclose([score for _, score, _ in objects], expected.score[order], atol=1e-3)
+    np.testing.assert_allclose([box for _, _, box in objects], expected.xyxy[order], atol=0.1)
 
     tile = len(page["image"])
     large = np.tile(page["image"], (2, 3, 1))
@@ -82,6 +90,7 @@ def test_a_users_network_and_augmentation_go_through_every_step(
     assert call_script(f"{task}/eval.py", out, *flags) == 0
     assert call_script(f"{task}/predict.py", out, photo, *flags) == 0
     assert cli.main(["export", str(out), *network]) == 0
+    assert cli.main(["export", str(out), *network, "--network-only"]) == 0
     with pytest.raises(InputError, match="runs no code"):
         kind.load(out)
     loaded = kind.load(out, device="cpu", network=runpy.run_path(str(custom))["build"])

@@ -1,16 +1,19 @@
 """Exported files in ONNX Runtime, against Detector and Classifier."""
 
 import json
+from pathlib import Path
 
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from chainer_mgpu import Classifier, Detector, InputError, RunError, classification, cli, detection
 from chainer_mgpu.detection.ssd.networks import _Normalize
+from tests.experiment.scripts import read_json
 
 from .conftest import edit_settings
 
@@ -102,25 +105,85 @@ def test_the_functions_of_vgg_and_of_users_networks_export(compute, photo, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("compute", "error", "message"),
+    ("compute", "message"),
     [
-        (lambda _, h: F.erf(h), InputError, "Erf, which cannot be exported"),
-        (lambda _, h: h.array, InputError, "does not follow from its input"),
-        (lambda _, h: h + np.sin(h.array * 9) * 5, RunError, "Nothing was exported"),
+        (lambda _, h: F.cumprod(h, 1), "test_onnx.py, line .*: Cumprod cannot be exported"),
+        (lambda _, h: h.array * 2, "LinearFunction is given a value that forward computes outside"),
+        (lambda _, h: h + np.sin(h.array * 9) * 5, "Add is given a value"),
     ],
 )
-def test_what_would_be_wrong_is_not_written(compute, error, message, tmp_path):
-    with pytest.raises(error, match=message):
-        own_classifier(compute, tmp_path).export_onnx(tmp_path / "a.onnx")
+@pytest.mark.parametrize("network_only", [False, True])
+def test_what_would_be_wrong_is_not_written(compute, message, network_only, tmp_path):
+    with pytest.raises(InputError, match=message):
+        own_classifier(compute, tmp_path).export_onnx(tmp_path / "a.onnx", network_only)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_wrong_decoding_is_noticed(ssd, monkeypatch):
-    from chainer_mgpu.inference.onnx import pipelines
-
-    monkeypatch.setattr(pipelines, "MAX_LOG_SCALE", -1)
+@pytest.mark.parametrize("network_only", [False, True])
+def test_wrong_decoding_is_noticed(ssd, network_only, monkeypatch):
+    monkeypatch.setattr("chainer_mgpu.inference.onnx.ssd.MAX_LOG_SCALE", -1)
     with pytest.raises(RunError, match="the boxes of a test picture differ"):
-        Detector.load(ssd, device="cpu").export_onnx(ssd / "a.onnx")
+        Detector.load(ssd, device="cpu").export_onnx(ssd / "a.onnx", network_only)
+
+
+def test_a_tiled_runs_file_gives_a_windows_objects_and_refuses_any_other_picture(ssd, photo):
+    edit_settings(ssd, tile=96)
+    detector = Detector.load(ssd, device="cpu")
+    for head in detector.model.multibox.loc:  # so that some centres leave the window
+        head.b.array[::4] -= 7
+    detector.export_onnx(ssd / "a.onnx")
+    session, (whole, *_) = open_session(ssd / "a.onnx"), pictures_from(photo)
+    feed = {"image": whole[:96, :96].copy(), "score_thresh": np.float32([0.02])}
+    expected = detector.predict(feed["image"], 0.02)
+    np.testing.assert_allclose(session.run(["boxes"], feed)[0], expected.xyxy, atol=0.02)
+    detector.model.tile = None
+    assert 0 < len(expected) < len(detector.predict(feed["image"], 0.02))
+    with pytest.raises(Exception, match="Expected: 96"):
+        session.run(None, feed | {"image": np.tile(feed["image"], (2, 1, 1))})
+
+
+@pytest.mark.parametrize("flags", [[], ["--network-only"]])
+def test_no_file_holds_a_path_of_this_machine(ssd, flags):
+    assert cli.main(["export", str(ssd), *flags]) == 0
+    for path in ssd.glob("*.onnx*"):
+        content = path.read_bytes()
+        assert b'"model": "model.npz"' in content
+        for folder in (
+            ssd.parent,
+            Path(chainer.__file__).parents[2],
+            Path(cli.__file__).parents[2],
+        ):
+            assert folder.as_posix().encode() not in content.replace(b"\\\\", b"/")
+
+
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 32), ("ssd-resnet18", 72), ("own", 15)])
+def test_a_network_alone_takes_one_batch_after_another_in_opencv(name, size, tmp_path):
+    np.random.seed(0)
+    settings = {"label_names": list("abc"), "size": size}
+    if name == "own":
+        loaded = own_classifier(lambda _, h: h - F.mean(h, (1, 2, 3), keepdims=True), tmp_path)
+    elif name == "resnet18":
+        loaded = Classifier(classification.build_model(name, 3), settings, tmp_path / "model.npz")
+    else:
+        loaded = Detector(detection.build_model(name, 3, size), settings, tmp_path / "model.npz")
+    for param in loaded.model.params():
+        param.array += 0.01 * (param.ndim == 1)  # a residual block starts with a scale of zero
+    loaded.export_onnx(tmp_path / "a.onnx", network_only=True)
+
+    session = open_session(tmp_path / "a.onnx")
+    assert [(x.name, x.shape) for x in session.get_inputs()] == [("images", ["N", 3, size, size])]
+    metadata = session.get_modelmeta().custom_metadata_map
+    facts = read_json(tmp_path / "a.onnx.json")
+    assert {key: json.loads(text) for key, text in metadata.items()} == facts
+    net = cv2.dnn.readNetFromONNX(np.fromfile(tmp_path / "a.onnx", np.uint8))
+    for count in (3, 1):
+        images = np.random.uniform(0, 255, (count, 3, size, size)).astype(np.float32)
+        with chainer.using_config("train", False):
+            expected = loaded.model(images)
+        net.setInput(images)
+        found = net.forward([output.name for output in session.get_outputs()])
+        for ours, theirs in zip(found, expected if len(found) > 1 else [expected], strict=True):
+            np.testing.assert_allclose(ours, theirs.array, atol=1e-4 * np.abs(theirs.array).max())
 
 
 def test_the_weights_are_never_the_output(ssd, capsys):

@@ -161,6 +161,16 @@ def test_a_maximum_is_noticed_although_random_values_come_close_to_it(tmp_path):
     assert "given a value" in refusal(lambda x: x / x.array.max(), tmp_path, pixels)
 
 
+@pytest.mark.parametrize("padding", [-1, 0])
+def test_a_mask_of_padding_is_noticed_although_the_example_has_none(padding, tmp_path):
+    embed = L.EmbedID(5000, 1, ignore_label=-1)
+
+    def compute(ids):
+        return embed(ids)[:, 0] * (ids.array != padding)
+
+    assert "Mul is given a value" in refusal(compute, tmp_path, np.int32([7, 4000, 90]))
+
+
 def test_an_output_that_numpy_computed_is_refused(tmp_path):
     message = refusal(lambda x: chainer.Variable(np.exp(x.array)), tmp_path)
     assert message.startswith("An output of the model is given a value that forward computes")

@@ -1,87 +1,91 @@
-"""What surrounds a network in its ONNX file: resizing before it, and decoding after it."""
+"""The steps around a network that a classifier and every family of detectors have."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chainer_mgpu.detection.ssd.coder import MAX_LOG_SCALE, BoxCoder
 from chainer_mgpu.inference.onnx.graph import Graph, floats, ints
-from chainer_mgpu.inference.onnx.tracing import add_network
+
+_ALL_BOXES = 2**31 - 1  # as the most that suppression keeps of one class
 
 
-def add_classifier(graph: Graph, net: Any, size: int) -> str:
+class Description(NamedTuple):
+    """A network's input size, its outputs' names, and what a program needs to use it alone."""
+
+    height: int
+    width: int
+    outputs: list[str]
+    facts: dict[str, Any]
+
+
+def describe_classifier(size: int) -> Description:
+    facts = {
+        "fit": "stretch",
+        "interpolation": "linear-antialiased",
+        "mean": [0, 0, 0],
+        "decoding": "softmax",
+    }
+    return Description(size, size, ["logits"], facts)
+
+
+def add_picture(graph: Graph, tile: int | None = None) -> str:
+    """The file's input, as ``(1, 3, H, W)`` floats. A tiled run's takes one window, and no more."""
+    image = graph.input("image", np.uint8, [tile or "height", tile or "width", 3])
+    planes = graph.add("Transpose", image, perm=[2, 0, 1])
+    return graph.cast(graph.add("Unsqueeze", planes, ints(0)), np.float32)
+
+
+def picture_extent(graph: Graph) -> str:
+    """The picture's ``(W, H, W, H)``."""
+    extent = graph.add("Gather", graph.add("Shape", "image"), ints(1, 0, 1, 0))
+    return graph.cast(extent, np.float32)
+
+
+def add_classifier(graph: Graph, description: Description) -> str:
     """Returns the resized picture that enters the network."""
-    x = _add_image(graph)
+    x = add_picture(graph)
     # Pillow scales the width and then the height, and rounds to 8 bits after each.
     options = {"mode": "linear", "antialias": 1, "exclude_outside": 1}
     height = graph.add("Shape", x, start=2, end=3)
-    narrow = graph.add("Concat", ints(1, 3), height, ints(size), axis=0)
-    for shape in (narrow, ints(1, 3, size, size)):
+    narrow = graph.add("Concat", ints(1, 3), height, ints(description.width), axis=0)
+    for shape in (narrow, ints(1, 3, description.height, description.width)):
         x = graph.add("Resize", x, "", "", shape, **options)
         x = graph.add("Floor", graph.add("Add", x, floats(0.5)))
-    (logits,) = add_network(graph, net, x, size)
+    (logits,) = graph.add_network(x)
     probabilities = graph.add("Reshape", graph.add("Softmax", logits, axis=1), ints(-1))
     graph.output("probabilities", probabilities, np.float32, ["classes"])
     return x
 
 
-def add_detector(graph: Graph, model: Any) -> tuple[str, str]:
-    """Returns what enters suppression: ``(K, 4)`` boxes at the input, and ``(C, K)`` scores."""
-    size = model.insize
-    x = graph.add("Resize", _add_image(graph), "", "", ints(1, 3, size, size), mode="linear")
-    x = graph.add("Sub", x, floats(model.mean).reshape(1, -1, 1, 1))
-    mb_locs, mb_confs = add_network(graph, model, x, size)
-    bbox = _decode(graph, graph.add("Squeeze", mb_locs, ints(0)), BoxCoder.of(model))
-    scores = graph.add("Softmax", graph.add("Squeeze", mb_confs, ints(0)), axis=1)
-    scores = graph.add("Transpose", graph.columns(scores, 1, model.n_fg_class + 1))
-
-    kept = graph.add(  # rows of (0, label, default box)
+def add_suppression(
+    graph: Graph, boxes: str, scores: str, nms_thresh: float, tile: int | None
+) -> None:
+    """A detector's outputs, from ``(K, 4)`` boxes in the picture and ``(C, K)`` scores."""
+    kept = graph.add(  # rows of (0, label, candidate)
         "NonMaxSuppression",
-        graph.add("Unsqueeze", bbox, ints(0)),
+        graph.add("Unsqueeze", boxes, ints(0)),
         graph.add("Unsqueeze", scores, ints(0)),
-        ints(len(model.coder._default_bbox)),
-        floats([model.nms_thresh]),
+        ints(_ALL_BOXES),
+        floats([nms_thresh]),
         graph.input("score_thresh", np.float32, [1]),
     )
     label, index = (graph.add("Gather", kept, np.array(n, np.int64), axis=1) for n in (1, 2))
     score = graph.add("GatherND", scores, graph.columns(kept, 1, 3))
-    xyxy = _to_picture(graph, graph.add("Gather", bbox, index, axis=0), size)
+    whole = graph.add("Gather", boxes, index, axis=0)
+    clipped = graph.add("Min", graph.add("Max", whole, floats(0)), picture_extent(graph))
 
-    has_extent = graph.add("Less", graph.columns(xyxy, 0, 2), graph.columns(xyxy, 2, 4))
-    is_visible = graph.add("And", graph.columns(has_extent, 0, 1), graph.columns(has_extent, 1, 2))
-    is_visible = graph.add("Squeeze", is_visible, ints(1))
+    holds = graph.add("Less", graph.columns(clipped, 0, 2), graph.columns(clipped, 2, 4))
+    if tile:  # a window keeps the boxes whose centres it holds
+        center = graph.add("Mean", graph.columns(whole, 0, 2), graph.columns(whole, 2, 4))
+        distance = graph.add("Abs", graph.add("Sub", center, floats(tile / 2)))
+        holds = graph.add("And", holds, graph.add("LessOrEqual", distance, floats(tile / 2)))
+    stays = graph.add("And", graph.columns(holds, 0, 1), graph.columns(holds, 1, 2))
+    stays = graph.add("Squeeze", stays, ints(1))
     for name, value, dtype, rest in (
-        ("boxes", xyxy, np.float32, [4]),
+        ("boxes", clipped, np.float32, [4]),
         ("scores", score, np.float32, []),
         ("labels", label, np.int64, []),
     ):
-        visible = graph.add("Compress", value, is_visible, axis=0)
-        graph.output(name, visible, dtype, ["objects", *rest])
-    return bbox, scores
-
-
-def _add_image(graph: Graph) -> str:
-    image = graph.input("image", np.uint8, ["height", "width", 3])
-    planes = graph.add("Transpose", image, perm=[2, 0, 1])
-    return graph.cast(graph.add("Unsqueeze", planes, ints(0)), np.float32)
-
-
-def _decode(graph: Graph, mb_loc: str, coder: BoxCoder) -> str:
-    center, size = coder.default_bbox[:, :2], coder.default_bbox[:, 2:]
-    shift = graph.add("Mul", graph.columns(mb_loc, 0, 2), floats(coder.variance[0] * size))
-    middle = graph.add("Add", shift, floats(center))
-    log_scale = graph.add("Mul", graph.columns(mb_loc, 2, 4), floats(coder.variance[1]))
-    scale = graph.add("Exp", graph.add("Min", log_scale, floats(MAX_LOG_SCALE)))
-    half = graph.add("Mul", scale, floats(size / 2))
-    corners = graph.add("Sub", middle, half), graph.add("Add", middle, half)
-    return graph.add("Concat", *corners, axis=1)
-
-
-def _to_picture(graph: Graph, bbox: str, size: int) -> str:
-    """From yxyx at the network's input to xyxy in the picture, clipped to it."""
-    xyxy = graph.add("Gather", bbox, ints(1, 0, 3, 2), axis=1)
-    shares = graph.add("Clip", graph.add("Div", xyxy, floats(size)), floats(0), floats(1))
-    extent = graph.add("Gather", graph.add("Shape", "image"), ints(1, 0, 1, 0))
-    return graph.add("Mul", shares, graph.cast(extent, np.float32))
+        graph.output(name, graph.add("Compress", value, stays, axis=0), dtype, ["objects", *rest])

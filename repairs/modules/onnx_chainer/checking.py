@@ -83,12 +83,16 @@ def free_sizes(trace: Trace, shapes: Sequence[Any]) -> dict[Any, int]:
 def random_args(trace: Trace, shapes: Any = None, doubled: Collection[Any] = ()) -> Any:
     """Other arguments than those of ``trace``. A doubled size is still divided by every stride."""
     random, remaining = np.random.RandomState(0), iter(shapes or ())
+    labels = [
+        call.settings["ignore_label"] for call in trace.calls if call.name == "EmbedIDFunction"
+    ]
+    paddings = sorted({0, *labels} - {None})
 
     def draw(variable: Variable) -> Any:
         names = _size_names(next(remaining, variable.shape))
         pairs = zip(variable.shape, names, strict=True)
         shape = tuple(2 * size if name in doubled else size for size, name in pairs)
-        return variable.device.send(_other_values(to_cpu(variable.array), shape, random))
+        return variable.device.send(_other_values(to_cpu(variable.array), shape, paddings, random))
 
     return map_values(draw, trace.args)
 
@@ -147,7 +151,9 @@ def _describe(inputs: list[np.ndarray]) -> str:
     return f"inputs of shape {', '.join(str(array.shape) for array in inputs)}"
 
 
-def _other_values(given: np.ndarray, shape: Shape, random: np.random.RandomState) -> np.ndarray:
+def _other_values(
+    given: np.ndarray, shape: Shape, paddings: list[int], random: np.random.RandomState
+) -> np.ndarray:
     """Values that the model should take as it takes ``given``, but with other statistics."""
     finite = given[np.isfinite(given)]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (0, 0)
@@ -161,6 +167,8 @@ def _other_values(given: np.ndarray, shape: Shape, random: np.random.RandomState
         values = np.roll(given, 1)  # a permutation stays one
     else:
         values = random.randint(min(low, 0), max(high, 1) + 1, shape, np.int64)
+        if given.dtype.kind == "i" and values.size > len(paddings):
+            values.flat[-len(paddings) :] = paddings  # so that a mask of them changes
     return np.asarray(values, given.dtype)
 
 

@@ -100,6 +100,14 @@ class Conversion:
     def reshape(self, value: Value, *shape: int) -> str:
         return self.add("Reshape", value, ints(*shape))
 
+    def reduce(self, kind: str, value: str, axes: Sequence[int], keepdims: bool = True) -> str:
+        """``value`` has the first input's axes. Two go at a time: OpenCV 4 is wrong for more."""
+        axes = sorted(axis % len(self.shape) for axis in axes)
+        while axes:
+            value = self.add(f"Reduce{kind}", value, axes=axes[-2:], keepdims=int(keepdims))
+            axes = axes[:-2]
+        return value
+
     def slice(self, value: str, axes: Sequence[int], starts: Any, ends: Any) -> str:
         if self.opset < 10:
             return self.add("Slice", value, starts=list(starts), ends=list(ends), axes=list(axes))

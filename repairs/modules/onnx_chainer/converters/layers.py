@@ -69,8 +69,8 @@ def _lined_up_with_input(c: Conversion) -> list[str]:
 
 def _moments(c: Conversion, axes: Sequence[int]) -> tuple[str, str]:
     """The input less its mean, and its variance."""
-    centred = c.add("Sub", c.x, c.add("ReduceMean", c.x, axes=axes))
-    return centred, c.add("ReduceMean", c.add("Mul", centred, centred), axes=axes)
+    centred = c.add("Sub", c.x, c.reduce("Mean", c.x, axes))
+    return centred, c.reduce("Mean", c.add("Mul", centred, centred), axes)
 
 
 def _normalised(c: Conversion, centred: str, variance: str, gamma: str, beta: str) -> str:
@@ -94,8 +94,7 @@ def group_normalization(c: Conversion) -> str:
 
 @converts("NormalizeL2")
 def normalize(c: Conversion) -> str:
-    axes = [axis % len(c.shape) for axis in c.function.axis]
-    norm = c.add("Sqrt", c.add("ReduceSum", c.add("Mul", c.x, c.x), axes=axes))
+    norm = c.add("Sqrt", c.reduce("Sum", c.add("Mul", c.x, c.x), c.function.axis))
     return c.add("Div", c.x, c.add("Add", norm, c.constant(c.function.eps)))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
+from onnx_chainer.converters.arrays import reshape_to_output
 from onnx_chainer.converters.conversion import Conversion, converts
-from onnx_chainer.sizes import Shape
+from onnx_chainer.sizes import Shape, is_free
 
 
 @converts("Erf", since=9)
@@ -65,9 +67,27 @@ def crelu(c: Conversion) -> str:
     return c.add("Relu", both)
 
 
-@converts("MultiAdd")
+@converts("Add")
 def add(c: Conversion) -> str:
-    return c.add("Sum", *c.inputs)
+    # OpenCV 4 fuses an Add into a convolution, and computes wrongly once the input's size changes.
+    is_residual = len(c.shape) == 4 and c.shapes[1] == c.shape and c.dtype.kind == "f"
+    if is_residual and any(map(is_free, c.out_sizes())):
+        return c.add("Sum", *c.inputs)
+    return c.add("Add", *c.inputs)
+
+
+@converts("MultiAdd")
+def add_all(c: Conversion) -> str:
+    # In pairs, as OpenCV 4 is wrong for more.
+    return functools.reduce(functools.partial(c.add, "Sum"), c.inputs)
+
+
+@converts("Max", "Mean", "Min", "Sum")
+def reduction(c: Conversion) -> str:
+    axes = range(len(c.shape)) if c.function.axis is None else c.function.axis
+    if all(set(c.in_sizes()[axis]) == {1} for axis in axes):  # OpenCV 4 would keep these axes
+        return reshape_to_output(c, c.x, [])
+    return c.reduce(type(c.function).__name__, c.x, axes, c.function.keepdims)
 
 
 @converts("SquaredError")
@@ -78,7 +98,7 @@ def squared_difference(c: Conversion) -> str:
 
 @converts("BatchL2NormSquared")
 def batch_l2_norm_squared(c: Conversion) -> str:
-    return c.add("ReduceSumSquare", c.x, axes=list(range(1, len(c.shape))), keepdims=0)
+    return c.reduce("Sum", c.add("Mul", c.x, c.x), range(1, len(c.shape)), keepdims=False)
 
 
 @converts("Cumsum", since=11)
