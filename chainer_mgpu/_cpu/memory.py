@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 _MIN_BYTES = 1 << 18
-_MAX_IDLE_BYTES = 1 << 28
+_MAX_IDLE_BYTES = 1 << 29
 
 # By id, oldest first. There is no lock, since the garbage collector may release a block at any
 # point: a block belongs to the thread that pops it.
@@ -23,7 +23,7 @@ _idle: dict[int, np.ndarray] = {}
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """``np.empty``. Its memory serves again once the array and all of its views are gone."""
     n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if not _MIN_BYTES <= n_bytes <= _MAX_IDLE_BYTES // 2:
+    if not _MIN_BYTES <= n_bytes <= _MAX_IDLE_BYTES // 4:
         return np.empty(shape, dtype)
     block = _take(n_bytes)
     # Through a memoryview, so that views refer to this array and not to the block.

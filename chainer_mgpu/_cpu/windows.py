@@ -72,10 +72,7 @@ class Windows(NamedTuple):
         x = x[:, top - rows.pad :][:, : max(rows.span - top, 0), : max(columns.span - left, 0)]
         shape = len(x), rows.span, columns.span, x.shape[3]
         if x.shape != shape or x.dtype != dtype or not x[0, 0].flags.c_contiguous:
-            padded = memory.empty(shape, dtype)
-            padded.fill(0)
-            padded[:, top : top + x.shape[1], left : left + x.shape[2]] = x
-            x = padded
+            x = _pad(x, top, left, memory.empty(shape, dtype))
         picture, row, column, channel = x.strides
         between = row * rows.stride, column * columns.stride
         within = row * rows.dilate, column * columns.dilate
@@ -87,6 +84,16 @@ class Windows(NamedTuple):
         for (i, j), (rows, columns), (ys, xs) in self.taps(y.shape[1:3]):
             pixels = y[:, ys, xs]
             pixels += values[:, rows, columns, i, j]
+
+
+def _pad(x: np.ndarray, top: int, left: int, out: np.ndarray) -> np.ndarray:
+    bottom, right = top + x.shape[1], left + x.shape[2]
+    out[:, :top] = out[:, bottom:] = out[:, :, :left] = out[:, :, right:] = 0
+    at_once = 1 if x.shape[3] <= 4 else x.shape[3]  # NumPy is slow to copy a picture's pixels
+    for first in range(0, x.shape[3], at_once):
+        channels = slice(first, first + at_once)
+        out[:, top:bottom, left:right, channels] = x[..., channels]
+    return out
 
 
 def _divide(n: int, at_most: int) -> list[slice]:

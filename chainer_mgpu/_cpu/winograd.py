@@ -19,7 +19,7 @@ from chainer_mgpu._cpu.windows import Axis, Windows
 
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # they have half the rounding error of 0, 1, -1, 2, -2
 _MIN_CHANNELS = 32  # with fewer, turning the tiles costs more than it saves
-_MIN_TILES = 16  # the same goes for turning the kernels
+_MIN_WINDOWS = 256  # the same goes for turning the kernels
 
 
 def _evaluation(n_coefficients: int) -> np.ndarray:
@@ -35,9 +35,10 @@ def pays(windows: Windows, n_pictures: int, W_shape: tuple[int, ...]) -> bool:
     for axis in windows:
         if (axis.kernel, axis.stride, axis.dilate) != (3, 1, 1) or axis.pad > 2:
             return False
-    n_tiles = math.prod(_tiles(windows).size)
-    is_half_full = math.prod(windows.size) >= 8 * n_tiles
-    return is_half_full and n_pictures * n_tiles >= _MIN_TILES and min(W_shape[:2]) >= _MIN_CHANNELS
+    n_windows = math.prod(windows.size)
+    if n_pictures * n_windows < _MIN_WINDOWS or min(W_shape[:2]) < _MIN_CHANNELS:
+        return False
+    return n_windows >= 8 * math.prod(_tiles(windows).size)  # the tiles are at least half full
 
 
 def convolve(windows: Windows, x: np.ndarray, W: np.ndarray) -> np.ndarray | None:

@@ -54,7 +54,7 @@ def case(request, monkeypatch):
     monkeypatch.setattr(windows, "_BLOCK_VALUES", case.pick(1, 2000, 10**6))
     monkeypatch.setattr(windows, "_MIN_BLOCK_WINDOWS", 1)
     monkeypatch.setattr(winograd, "_MIN_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "_MIN_TILES", 1)
+    monkeypatch.setattr(winograd, "_MIN_WINDOWS", 1)
     monkeypatch.setattr(memory, "empty", filled_with_rubbish)
     return case
 
