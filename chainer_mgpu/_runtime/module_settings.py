@@ -1,7 +1,8 @@
 """Give a child process what the script has set in imported modules, as a fork would.
 
 A child imports each module afresh. Afterwards it takes every value that differs from the parent's:
-all of the user's own modules, and of libraries the upper-case options and the user's patches.
+all of the user's own modules, and of libraries the upper-case options, the attributes of Chainer's
+classes and the user's patches.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ import contextlib
 import functools
 import importlib._bootstrap
 import operator
+import os
 import pickle
 import site
 import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from chainer_mgpu._runtime import walker
@@ -27,7 +28,7 @@ from chainer_mgpu.errors import InputError
 Settings = dict[str, dict[Address, bytes]]  # by module
 
 _OUR_STACK = ("chainer", "chainercv", "chainermn", "chainerx", "chainer_mgpu", "onnx_chainer")
-_NO_OPTIONS = {*_OUR_STACK, "numpy", "cupy", "cupyx", "cupy_backends", *sys.stdlib_module_names}
+_NUMERIC = {*_OUR_STACK, "numpy", "cupy", "cupyx", "cupy_backends"}
 _WHAT = "a setting"
 _CODE = (type, types.FunctionType)
 _NO_SETTINGS = (types.ModuleType, classmethod, property)
@@ -35,14 +36,20 @@ _NO_SETTINGS = (types.ModuleType, classmethod, property)
 
 def libraries() -> set[str]:
     """The imported packages that are not the user's: installed, and not built on Chainer."""
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    installed, users = {*_NO_OPTIONS}, {"__main__", "__mp_main__"}
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    folders = [sysconfig.get_path("stdlib"), *(f for f in folders if f.endswith("-packages"))]
+    starts = tuple(os.path.normcase(folder + os.sep) for folder in folders)
+    installed, users = {*_NUMERIC, *sys.stdlib_module_names}, {"__main__", "__mp_main__"}
     for name, attributes in _modules():
-        package, file = name.partition(".")[0], attributes.get("__file__")
-        if "chainer" in attributes and package not in _OUR_STACK:
+        package, file = name.partition(".")[0], str(attributes.get("__file__"))
+        if package in _NUMERIC:
+            continue
+        if "chainer" in attributes:
             users.add(package)
-        elif package not in installed and file and any(map(Path(file).is_relative_to, folders)):
+        elif os.path.normcase(file).startswith(starts):
             installed.add(package)
+        elif package in sys.stdlib_module_names and file.endswith(".py"):
+            users.add(package)  # the user's own, as a statistics.py
     return installed - users
 
 
@@ -60,10 +67,22 @@ def capture() -> Settings:
     return {name: values for name, values in settings.items() if values}
 
 
+def patches(installed: set[str]) -> Iterator[tuple[str, types.FunctionType]]:
+    """The user's functions that stand in Chainer and ChainerCV, each with its name there."""
+    for name, attributes in _modules():
+        if name.partition(".")[0] in ("chainer", "chainercv"):
+            for address, patch in _library_values(name, attributes, installed):
+                if isinstance(patch, _Patch):
+                    yield walker.spell((name, *address)), patch.function
+
+
 def run_with(
     connection: Any, settings: Settings, target: Callable[..., object], *args: Any
 ) -> None:
     """As the target of a ``Child``: run ``target`` with the parent's settings."""
+    # What is imported before the work has come, as a debugger is, has a state of its own here.
+    tools = {name.partition(".")[0] for name in sys.modules} - libraries()
+    settings = {name: own for name, own in settings.items() if name.partition(".")[0] not in tools}
     load: Any = importlib._bootstrap._find_and_load  # type: ignore[attr-defined]
     n_loading = 0
 
@@ -116,12 +135,14 @@ def _library_values(
     for address, value in found:
         name, kind = str(address[-1]), type(value)
         if kind in walker.ATOMS:
-            if name.isupper() and name[0] != "_" and package not in _NO_OPTIONS:
+            is_option = len(address) > 1 or (name.isupper() and package not in _NUMERIC)
+            if is_option and not name.startswith("_"):
                 yield address, value
         elif kind is types.FunctionType:
             home = value.__globals__.get("__name__", "")
-            is_written = home == "__main__" or "__file__" in value.__globals__  # not generated
-            if is_written and home.partition(".")[0] not in installed:
+            # Outside Chainer, other modules' patches are tools', such as a debugger's.
+            is_users = "__file__" in value.__globals__ and home.partition(".")[0] not in installed
+            if home == "__main__" or (is_users and package in _OUR_STACK):
                 yield address, _Patch(value, home)
         elif (
             package in _OUR_STACK
@@ -136,12 +157,12 @@ class _Patch:
     """A user's function in a library. Its own module goes first, as that may apply it too."""
 
     def __init__(self, function: types.FunctionType, home: str) -> None:
-        self._function = function
+        self.function = function
         self._home = None if home == "__main__" else sys.modules.get(home)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy: the function itself may bear the name of the one that it replaces.
-        old = self._function
+        old = self.function
         new = types.FunctionType(
             old.__code__, old.__globals__, None, old.__defaults__, old.__closure__
         )
