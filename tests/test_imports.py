@@ -38,7 +38,7 @@ ROWS = {
         "first_step_check retries",
         "step",
         "batch between_ranks workers",
-        "options replica update",
+        "contained options replica update",
         "exchange",
         "epochs failures model sharding",
     ],

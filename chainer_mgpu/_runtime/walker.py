@@ -19,10 +19,13 @@ Address = tuple[str | int, ...]
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _COLLECTIONS = (list, tuple, collections.deque, set, frozenset)
-_BUILT_IN_ATTRIBUTES = {
+_BUILT_IN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
     functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
 }
 
 
@@ -66,8 +69,8 @@ def parts(value: Any) -> list[tuple[str | int, Any]]:
         found += enumerate(list(value))
     elif _holds_objects(value):
         found += enumerate(value.flat)
-    elif (attributes := _attributes(value)) is not None:
-        found += attributes.items()
+    elif (own := attributes(value)) is not None:
+        found += own.items()
     return found + list(_hidden_parts(value))
 
 
@@ -80,11 +83,22 @@ def views(value: Any) -> list[Iterable[Any]]:
         found.append(value)
     elif _holds_objects(value):
         found.append(_Live(lambda: value.flat))
-    elif (attributes := _attributes(value)) is not None:
-        found += [attributes.keys(), attributes.values()]
+    elif (own := attributes(value)) is not None:
+        found += [own.keys(), own.values()]
     if _hidden_names(type(value)) or _is_container_with_attributes(value):  # type: ignore[arg-type]
         found.append(_Live(lambda: (part for _, part in _hidden_parts(value))))
     return found
+
+
+def attributes(value: Any) -> dict[str, Any] | None:
+    """An object's live ``__dict__``, found without running the user's ``__getattr__``."""
+    if isinstance(value, type | types.ModuleType | types.MethodType):
+        return None
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
 
 
 def follow(root: Any, address: Iterable[str | int]) -> Any:
@@ -137,18 +151,8 @@ def _holds_objects(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, type | types.ModuleType | types.MethodType):
-        return None
-    try:
-        attributes = object.__getattribute__(value, "__dict__")  # no __getattr__ of the user's
-    except AttributeError:
-        return None
-    return attributes if isinstance(attributes, dict) else None
-
-
 def _is_container_with_attributes(value: Any) -> bool:
-    return isinstance(value, (dict, *_COLLECTIONS)) and bool(_attributes(value))
+    return isinstance(value, (dict, *_COLLECTIONS)) and bool(attributes(value))
 
 
 def _hidden_parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="start the script once for each device: for ChainerMN, and updaters of its own",
     )
     add(
+        "--workers",
+        choices=["auto", "thread", "process"],
+        default="auto",
+        help="what runs the further devices (default: the faster, if processes are safe)",
+    )
+    add(
         "--seed",
         type=whole_number(0, 2**32 - 1),
         default=0,
@@ -65,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
         args.seed,
         resume,
         args.resume_from,
+        args.workers,
     )
     unset = {name: value for name, value in env.items() if name not in os.environ}
     return supervise(functools.partial(script.main, command), size, unset)

@@ -13,3 +13,4 @@ class Command(NamedTuple):
     seed: int
     resume: bool
     resume_from: str | None
+    workers: str = "auto"

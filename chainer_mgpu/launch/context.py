@@ -21,6 +21,7 @@ class Context:
 
     devices: list[Device]
     comm: LocalCommunicator | None
+    workers: str = "auto"
     uses_chainermn: bool = False
     _told: set[str] = field(default_factory=set)
 

@@ -22,7 +22,7 @@ def prepare(command: Command, comm: LocalCommunicator | None) -> History | None:
     if gpus := sorted({device.device.id for device in own if is_gpu(device)}):
         prepare_gpus(gpus)
 
-    context.current = current = context.Context(own, comm)
+    context.current = current = context.Context(own, comm, command.workers)
     if comm is None:
         one_process.install(current)
     else:

@@ -30,7 +30,7 @@ class Replicas:
         model: The link to copy.
         devices: ``"0,1"``, ``[0, 1]``, ``{"main": 0, "second": 1}``, ``"cpu,cpu"`` or ``"auto"``.
         workers: ``"thread"``; ``"process"``, for steps that Python itself limits; or ``"auto"``,
-            which times both early in the run and keeps the faster.
+            which times both early in the run, if forward is self-contained, and keeps the faster.
         shares: How to divide a batch, such as ``(2, 1)``. Evenly by default.
         micro_batch: The most examples in one forward pass on a device, or ``"auto"`` to halve
             that number whenever a device runs out of memory.
@@ -51,7 +51,7 @@ class Replicas:
         model: chainer.Link,
         devices: DeviceSpec,
         *,
-        workers: str = "thread",
+        workers: str = "auto",
         shares: Sequence[float] | None = None,
         micro_batch: int | str | None = None,
         sync_batchnorm: bool = False,

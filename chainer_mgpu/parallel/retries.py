@@ -85,7 +85,7 @@ class Retries:
             parts = [sharding.cut(shard, size) for shard in shards]
             pieces = [sharding.weigh(own, weight) for own in parts]
             try:
-                with self._supervisor.running() as group:
+                with self._supervisor.running(job, shards[0]) as group:
                     return group.infer(job, pieces, same_weights)
             except NeedsInitialising:
                 self._initialise(job, parts)

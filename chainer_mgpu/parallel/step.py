@@ -42,9 +42,10 @@ def take_step(
     peek: Peek | None,
 ) -> StepResult:
     shards = batch.shard(micro_batch)
-    with supervisor.running() as group:
+    with supervisor.running(job, batch.examples) as group:
         attempt = Attempt(group, job, shards, rounds)  # weights travel while forward runs
         outcomes = attempt.compute()  # gradients travel while backward runs
+        supervisor.mode.after_passes(supervisor.device)
         if peek is not None and group.stages_inputs(job):
             group.stage_ahead(batch.divide(peek() or [], micro_batch))
         sums = attempt.reduce(outcomes)

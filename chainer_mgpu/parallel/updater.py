@@ -80,7 +80,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         input_device: DeviceSpec | None = None,
         reduction: str = "mean",
         shard_weight: ShardWeight | None = None,
-        workers: str = "thread",
+        workers: str = "auto",
         shares: Sequence[float] | None = None,
         micro_batch: int | str | None = None,
         sync_batchnorm: bool = False,
@@ -101,7 +101,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         self.replicas = Replicas(
             _root(optimizer.target, loss_func),
             devices,
-            workers=workers,
+            workers="thread" if copies and workers == "auto" else workers,
             shares=shares,
             micro_batch=micro_batch,
             sync_batchnorm=sync_batchnorm,
@@ -326,7 +326,7 @@ def _copies(models: Mapping[str, Any], target: Any, workers: str) -> dict[str, c
         )
     if models.get("main") is not target:
         raise InputError("models['main'] must be the link that optimizer.setup was given.")
-    if workers != "thread":
+    if workers == "process":
         raise InputError(
             f"models cannot be used by workers={workers!r}, as processes build their own copies. "
             "Pass devices instead of models."

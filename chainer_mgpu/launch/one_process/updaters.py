@@ -47,6 +47,7 @@ class _Updater(OurUpdater):
 
             options.setdefault("shard_weight", count_positives)
             context.tell("The model calls multibox_loss, so devices count by their matched boxes.")
+        options.setdefault("workers", context.workers)
         devices = _model_first(context.devices, optimizer.target.device)
         with copies_following():
             OurUpdater.__init__(self, iterator, optimizer, devices=devices, **options)

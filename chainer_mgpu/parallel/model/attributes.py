@@ -35,7 +35,7 @@ VARIABLES_OWN = frozenset((*vars(chainer.Parameter()), "_has_chainerx_array"))
 
 _ATOMS = walker.ATOMS | {chainer.backend.CpuDevice}
 _MEMBERS = (chainer.Link, chainer.Variable)
-_BUFFERS = (np.ndarray, bytearray, array.array)
+BUFFERS = (np.ndarray, bytearray, array.array)
 _LONGEST_LIST_OF_LINKS = 1000
 
 
@@ -54,7 +54,7 @@ class Contents:
         now = list(chain.from_iterable(self.views))
         return (
             len(now) == len(self.items)
-            and all(map(operator.is_, now, self.items))
+            and (all(map(operator.is_, now, self.items)) or all(map(is_same, now, self.items)))
             and all(map(operator.eq, map(_checksum, self.arrays), self.marks))
         )
 
@@ -90,7 +90,7 @@ class Watched:
             elif _is_entered(part):
                 views += walker.views(part)
                 constants.update(map(id, _library_constants(part)))
-            if for_copies and isinstance(part, _BUFFERS) and getattr(part, "mode", "") != "r":
+            if for_copies and isinstance(part, BUFFERS) and getattr(part, "mode", "") != "r":
                 on_host.append(part)
             elif for_copies and isinstance(part, cuda.ndarray) and id(part) not in constants:
                 on_gpu.append(part)
@@ -103,10 +103,10 @@ class Watched:
         return self.contents.is_unchanged() and all(starmap(_has_bytes, self.on_gpu))
 
 
-class _SomeValues:
+class SomeValues:
     """A live view of a part of a dictionary."""
 
-    def __init__(self, source: dict[str, Any], names: list[str]) -> None:
+    def __init__(self, source: Mapping[str, Any], names: list[str]) -> None:
         self._source = source
         self._names = names
 
@@ -133,7 +133,7 @@ class Snapshot:
         self._values = {name: value for name, value in self._live.items() if name not in ignored}
         own: list[Iterable[Any]] = [self._live.values()]
         if ignored:
-            own = [self._live.keys(), _SomeValues(self._live, list(self._values))]
+            own = [self._live.keys(), SomeValues(self._live, list(self._values))]
         self._on_host = Contents(own)
         self.attributes: dict[str, Watched] = {}
         for name, value in self._values.items():
@@ -175,6 +175,11 @@ class Snapshot:
             ):
                 names.append(name)
         return names
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """A schedule may assign an equal number at every step."""
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | np.number) and a == b)
 
 
 def _is_entered(value: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import chainer
+from chainer.backends import cuda
 
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu
@@ -16,6 +17,7 @@ from chainer_mgpu.parallel.model import recurrent
 from chainer_mgpu.parallel.model.placement import Forms, place
 from chainer_mgpu.parallel.model.watcher import Watcher
 from chainer_mgpu.parallel.options import Options
+from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.workers.blas import BlasThreads
 from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.mode_trial import ModeTrial
@@ -28,9 +30,12 @@ class Supervisor:
     def __init__(self, model: chainer.Link, options: Options, ranks: Ranks) -> None:
         devices, workers = options.devices, options.workers
         waits_for_ranks = options.sync_batchnorm and ranks.size > 1  # so a trial cannot retry
-        if workers == "auto" and (len(devices) == 1 or waits_for_ranks):
+        # CuPy 13's cuDNN serves one thread on each card, so processes would use other kernels.
+        shares_cudnn = cuda.has_cupy_cudnn and len(set(devices)) < len(devices)
+        if len(devices) == 1 or (workers == "auto" and (waits_for_ranks or shares_cudnn)):
             workers = "thread"
-        self.mode = ModeTrial(workers)
+        self._outputs: set[tuple[int, str]] = set()
+        self.mode = ModeTrial(workers, model, self._outputs)
         self.device = devices[0]
         self.given_copies: list[chainer.Link] = []  # the user's own objects for replicas 1 and up
         self._model = model
@@ -38,7 +43,6 @@ class Supervisor:
         self._ranks = ranks
         n_cpu_replicas = sum(not is_gpu(device) for device in devices)
         self._blas = BlasThreads(n_cpu_replicas * ranks.count_on_this_host())
-        self._outputs: set[tuple[int, str]] = set()
         self._recurrent_states: list[recurrent.State] = []
         self._group: Group | None = None
         self._caps = contextlib.ExitStack()
@@ -59,20 +63,25 @@ class Supervisor:
                 agree_on_weights(self._ranks, self.watch(), self.device)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[Group]:
+    def running(self, job: Job, examples: list[Any]) -> Iterator[Group]:
         """Yields a group for one job. An exception ends it, and takes the model back."""
         carried: _Attributes = []
         try:
+            is_stale = self.mode.before_job(job, examples)
+            if is_stale and self._group is not None and self._in_processes:
+                self.restart(self.recurrent_states())
             fitting = self._fitting_group()
             group = fitting or self._new_group()
             with self._blas.divided(), group.pool.working():
                 if fitting is None:
                     self._start(group)
-                may_retry = group.first.lazy or fitting is None
+                may_retry = group.first.lazy or fitting is None or self.mode.may_fall_back
                 if may_retry and recurrent.is_used(group.first.members):
                     self._recurrent_states = group.recurrent_states()
                     carried = recurrent.attributes(group.first.members)
                 yield group
+                if job.kind != "backward":  # a step does this while its cards are busy
+                    self.mode.after_passes(self.device)
         except BaseException:
             if (failed := self._group) is not None:
                 self.close()
