@@ -281,6 +281,11 @@ def test_a_computed_name_may_be_any_methods(script):
     assert Check(model, [], set()).needs_thread.endswith(("uses print", "edits LOG"))
 
 
+def test_a_class_that_a_call_has_made_is_the_users(script):
+    made = type("Made", (chainer.Chain,), {"forward": script("pass").shouting})
+    assert "uses print" in Check(made(), [], set()).needs_thread
+
+
 def test_recurrent_state_may_go_to_a_process():
     check = Check(L.Classifier(L.LSTM(4, 3)), [], set())
     assert (check.needs_thread, check.needs_eager) == (None, "LSTM keeps its state between steps")

@@ -1,6 +1,7 @@
 """Processes are used only where they give what threads give."""
 
 import functools
+import types
 
 import chainer
 import chainer.functions as F
@@ -132,6 +133,20 @@ def test_a_later_function_with_effects_brings_threads_back(started, capsys):
         replicas.map(remember, range(4))
     assert (sorted(SEEN), len(started)) == ([0, 1, 2, 3], 1)
     assert 'edits SEEN. Change that, or pass workers="process"' in capsys.readouterr().err
+
+
+OPTIONS = types.SimpleNamespace(test=1.0)
+
+
+def read_option(model, shard):
+    return OPTIONS.test
+
+
+def test_a_later_function_sees_what_has_changed_unwatched(monkeypatch):
+    with mgpu.Replicas(model := Net(), "cpu,cpu", workers="process") as replicas:
+        replicas.backward(labelled(), functools.partial(scaled, model, 1))
+        monkeypatch.setattr(OPTIONS, "test", 2.0)
+        assert replicas.map(read_option, range(2)) == [2.0, 2.0]
 
 
 class Example:

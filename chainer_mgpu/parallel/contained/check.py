@@ -11,7 +11,7 @@ import numpy as np
 from chainer.backends import cuda
 
 from chainer_mgpu._runtime import walker
-from chainer_mgpu.parallel.contained.survey import KEYS, Origin, Survey
+from chainer_mgpu.parallel.contained.survey import KEYS, LIBRARY, Origin, Survey
 from chainer_mgpu.parallel.model.attributes import Contents, SomeValues, Watched, is_same
 from chainer_mgpu.parallel.model.members import is_recurrent_state
 
@@ -40,8 +40,7 @@ class Check:
     Attributes:
         needs_thread: Why another process would compute something else, or None.
         needs_eager: Why a recording would, or None. The first reason is one for this too.
-        outer_names: The globals, and the attributes of classes and modules, that the user's code
-            reads, each with its module.
+        outer_names: What the user's lines read outside the model.
     """
 
     def __init__(
@@ -60,11 +59,8 @@ class Check:
         results = {*outputs, *_judge_stores(survey)}
         self.needs_thread = next(iter(survey.needs_thread), None)
         self.needs_eager = self.needs_thread or next(iter(survey.needs_eager), None)
-        self.outer_names = set()
-        for table, _, origin in survey.slots:
-            home = table.get("__name__") or table.get("__module__")
-            if origin.is_outside and isinstance(home, str) and survey.is_users(home):
-                self.outer_names.add((home, origin.label))
+        outer = [origin for _, _, origin in survey.slots if origin.is_outside]
+        self.outer_names = {str(origin) for origin in outer if origin.place != LIBRARY}
         self._persistent = {
             (id(link), name)
             for link in survey.objects

@@ -23,6 +23,7 @@ from chainer_mgpu.parallel.contained.names import Names
 from chainer_mgpu.parallel.model.attributes import BUFFERS, FOREIGN, VARIABLES_OWN
 from chainer_mgpu.parallel.model.members import is_persistent_array
 
+LIBRARY = "Chainer"  # the place of what no line of the user's names
 KEYS = "__dict__"  # stands for the names of a link's attributes
 
 _CONFIGS = (chainer.configuration.GlobalConfig, chainer.configuration.LocalConfig)
@@ -89,20 +90,20 @@ class Survey:
         self._names = Names()
         self._tables: list[tuple[Mapping[str, Any], Origin]] = []
         self._seen: dict[Any, Any] = {}
-        self._pending = collections.deque((v, Origin(k, "Chainer", False)) for k, v in roots)
+        self._pending = collections.deque((v, Origin(k, LIBRARY, False)) for k, v in roots)
         for label, function in module_settings.patches(self._libraries):
-            self._pending.append((function, Origin(label, "Chainer", True)))
+            self._pending.append((function, Origin(label, LIBRARY, True)))
         while self._pending:
             self._visit(*self._pending.popleft())
         for table, origin in self._tables:  # a class or module may gain a name later
             for name in self._names.own - table.keys():
                 self._follow(table, name, origin)
 
-    def is_users(self, module: object) -> bool:
+    def _is_users(self, module: object) -> bool:
         return str(module).partition(".")[0] not in self._libraries
 
     def _is_unknown(self, module: object) -> bool:
-        return not (self.is_users(module) or allowed.is_known(str(module)))
+        return not (self._is_users(module) or allowed.is_known(str(module)))
 
     def _is_new(self, key: Any, kept: Any = None) -> bool:
         is_new = key not in self._seen
@@ -138,7 +139,7 @@ class Survey:
             self._visit_module(value, origin)
         elif isinstance(value, type):
             self._visit_class(value, origin, is_made=not issubclass(value, chainer.Link))
-        elif isinstance(value, types.FunctionType) and self.is_users(_home(value)):
+        elif isinstance(value, types.FunctionType) and self._is_users(_home(value)):
             self._visit_function(value)
         elif isinstance(
             value, types.FunctionType | types.BuiltinFunctionType
@@ -146,13 +147,15 @@ class Survey:
             if not allowed.is_known_function(value, _home(value)):
                 self.needs_thread.append(f"{origin.place} uses {origin.label}")
             for _, part in walker.parts(value):  # what a decorator wraps
-                if callable(part) and self.is_users(getattr(part, "__module__", "builtins")):
+                if isinstance(part, functools.partial) or (
+                    callable(part) and self._is_users(_home(part) or "builtins")
+                ):
                     self._pending.append((part, origin))
         else:
             self._visit_object(value, origin)
 
     def _visit_module(self, module: types.ModuleType, origin: Origin) -> None:
-        if self.is_users(module.__name__):
+        if self._is_users(module.__name__):
             origin = Origin(module.__name__, origin.place, True)
             self._tables.append((vars(module), origin))
             for name in [name for name in vars(module) if not name.startswith("__")]:
@@ -169,7 +172,7 @@ class Survey:
         for base in kind.__mro__:
             here = Origin(base.__name__, origin.place, True)
             table = self._seen.setdefault((base, "table"), vars(base))  # each call gives another
-            if self.is_users(base.__module__):
+            if self._is_users(_home(base)):
                 self.classes.add(base.__qualname__)
                 self._tables.append((table, here))
             elif self._is_unknown(base.__module__):
@@ -273,7 +276,7 @@ class Survey:
             self.slots.append((function.__globals__, name, origin))
             if name not in function.__globals__ and not allowed.is_allowed_builtin(name):
                 self.needs_thread.append(f"{place} uses {name}")
-        while rest and isinstance(value, types.ModuleType) and not self.is_users(value.__name__):
+        while rest and isinstance(value, types.ModuleType) and not self._is_users(value.__name__):
             origin = origin._replace(label=f"{origin.label}.{rest[0]}")
             self._visit(value, origin)
             if value in _RANDOM_MODULES:  # in a step, their functions draw for the calling replica
@@ -293,11 +296,14 @@ class Survey:
             self._pending.append((value, origin))
 
 
-def _home(function: Any) -> Any:
-    """``__module__`` may be that of the function which this one wraps."""
-    if isinstance(function, types.FunctionType):
-        return function.__globals__.get("__name__")
-    return function.__module__
+def _home(code: Any) -> Any:
+    """The module of a function or class. ``__module__`` may be that of a wrapper or a metaclass."""
+    if isinstance(code, types.FunctionType):
+        return code.__globals__.get("__name__")
+    module = getattr(code, "__module__", None)
+    if module in ("abc", "types") and isinstance(code, type):  # as after a call of type()
+        return module if hasattr(sys.modules[module], code.__name__) else "__main__"
+    return module
 
 
 def _may_run_unnamed(kind: type, name: str, member: Any, is_made: bool) -> bool:
