@@ -97,6 +97,6 @@ def _advice(phase: str, busy: list[float], replicas: Replicas) -> str:
         return f"that is replica {slowest} on {describe(devices[slowest])}; try --shares {advice}"
     if phase != _COMPUTING:
         return "a larger batch does not lengthen that, so try a larger --batchsize"
-    if len(devices) > 1 and not stepper.supervisor.mode.in_processes:
-        return "that is as it should be; try --workers process or more --devices"
+    if len(devices) > 1 and stepper.options.workers == "thread":
+        return "that is as it should be; try --workers auto or more --devices"
     return "that is as it should be; try more --devices"

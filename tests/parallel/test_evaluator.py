@@ -79,9 +79,9 @@ def test_step_times_reach_the_log_and_end_in_one_line(devices, tmp_path, capsys)
         ({"data": 5}, "loading data"),
         ({"reduce": 5}, "--batchsize"),
         ({"forward/1": 2}, "replica 1 on CPU; try --shares 2,1"),
-        ({}, "--workers process"),
+        ({}, "--workers auto"),
     ],
 )
 def test_bottleneck_comes_with_its_flag(seconds, advice):
-    replicas = mgpu.Replicas(Net(), "cpu,cpu")
+    replicas = mgpu.Replicas(Net(), "cpu,cpu", workers="thread")
     assert advice in name_bottleneck({"forward/0": 1, "forward/1": 1, **seconds}, replicas)
