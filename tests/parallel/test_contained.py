@@ -172,6 +172,7 @@ THREADS = {
     "print(y)": "uses print",
     "if self.beta < 0:\n    print(y)": "uses print",
     "self.n += 1": "keeps self.n",
+    "self.n: int = self.n + 1": "keeps self.n",
     "self.n = getattr(self, 'n', 0) + 1": "keeps self.n",
     "if self.beta:\n    self.last = y\ny = y + self.last": "keeps self.last",
     "self.history.append(y)": "keeps self.history",
@@ -353,6 +354,13 @@ def test_state_that_no_line_shows_is_seen_after_a_pass(script):
     assert [(change.origin.label, change.is_state) for change in check.changes()] == [
         ("Net.mask", True)
     ]
+
+
+def test_a_growing_list_of_variables_is_no_result(script):
+    model = script("keep(self.history, y)", "def keep(ys, y):\n    ys.append(y)").Net()
+    check = Check(model, [], {(id(model), "history")})
+    model(*concat_examples(labelled()))
+    assert [change.origin.label for change in check.changes()] == ["Net.history"]
 
 
 def test_a_check_keeps_no_graph_alive(script):

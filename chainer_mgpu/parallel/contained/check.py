@@ -56,7 +56,12 @@ class Check:
             ("chainer.config", (vars(chainer.global_config), vars(chainer.config._local))),
         ]
         survey = Survey(model, roots)
-        results = {*outputs, *_judge_stores(survey)}
+        results = _judge_stores(survey)
+        for link in survey.objects:
+            for name, value in vars(link).items():
+                # Not a list of variables, which may be one that grows.
+                if (id(link), name) in outputs and isinstance(value, chainer.Variable | None):
+                    results.add((id(link), name))
         self.needs_thread = next(iter(survey.needs_thread), None)
         self.needs_eager = self.needs_thread or next(iter(survey.needs_eager), None)
         outer = [origin for _, _, origin in survey.slots if origin.is_outside]
@@ -68,21 +73,7 @@ class Check:
         }
         self._guards: list[tuple[Contents, list[Origin]]] = []
         self._on_gpu: list[tuple[Watched, Origin]] = []
-        tables: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
-        for table, name, origin in survey.slots:
-            if origin.is_outside or origin.attribute not in results:
-                tables[id(table), origin.is_outside][name] = table, origin
-        for entries in tables.values():
-            (table, *_), origins = zip(*entries.values(), strict=True)
-            self._guards.append((Contents([SomeValues(table, list(entries))]), list(origins)))
-        for views, arrays, origin in survey.contents:
-            if not origin.is_outside and origin.attribute in results:
-                continue
-            if not any(isinstance(array, cuda.ndarray) for array in arrays):
-                self._guards.append((Contents(views, arrays), [origin]))
-            elif origin.is_outside:  # the model's own are copied when they change, and replayed
-                self._on_gpu.append((Watched(arrays, for_copies=True), origin))
-        self._merge()
+        self._add_guards(survey, results)
 
     def changes(self) -> list[Change]:
         """What has changed since the last call."""
@@ -100,6 +91,24 @@ class Check:
                 found += self._differences(old, new, origins)
         self._merge()
         return found
+
+    def _add_guards(self, survey: Survey, results: set[tuple[int, str]]) -> None:
+        """Results are left out: they change at every step, and hold its graph."""
+        tables: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
+        for table, name, origin in survey.slots:
+            if origin.is_outside or origin.attribute not in results:
+                tables[id(table), origin.is_outside][name] = table, origin
+        for entries in tables.values():
+            (table, *_), origins = zip(*entries.values(), strict=True)
+            self._guards.append((Contents([SomeValues(table, list(entries))]), list(origins)))
+        for views, arrays, origin in survey.contents:
+            if not origin.is_outside and origin.attribute in results:
+                continue
+            if not any(isinstance(array, cuda.ndarray) for array in arrays):
+                self._guards.append((Contents(views, arrays), [origin]))
+            elif origin.is_outside:  # the model's own are copied when they change, and replayed
+                self._on_gpu.append((Watched(arrays, for_copies=True), origin))
+        self._merge()
 
     def _merge(self) -> None:
         self._all = Contents([])

@@ -26,7 +26,7 @@ class Use(NamedTuple):
     is_called: bool
 
 
-class Source(ast.NodeVisitor):
+class Source:
     """The facts about a function, those of its inner functions included.
 
     Attributes:
@@ -64,33 +64,34 @@ class Source(ast.NodeVisitor):
             self.needs_thread.append((first, "has a function whose source is gone or has changed"))
             self.uses = [Use([name], first, True) for name in sorted(outer)]
         for name in names_in(code):
-            if (
-                not definitions or name in self.imports or "__" in name.strip("_")
-            ):  # as Python renames self.__private
+            is_renamed = "__" in name.strip("_")  # as Python does with self.__private
+            if is_renamed or name in self.imports or not definitions:
                 self.attributes[name] = first
         for definition in definitions:
             self._flow = Flow(definition, outer)
-            self._visit_apart(
-                definition.body if isinstance(definition, ast.FunctionDef) else [definition.body]
-            )
+            body = definition.body
+            self._visit_apart(body if isinstance(body, list) else [body])
 
-    def visit(self, node: Any) -> None:
+    def _visit(self, node: Any) -> None:
         match node:
             case ast.Name() | ast.Attribute() if isinstance(node.ctx, ast.Load):
                 self._read(node, is_called=False)
             case ast.Attribute(ast.Name("self"), name):
                 self.stores.setdefault(name, node.lineno)
                 self._assigned.add(name)
-            case ast.Attribute(holder) | ast.Subscript(holder) if not isinstance(
-                node.ctx, ast.Load
-            ):
-                self._edit(holder, is_item=isinstance(node, ast.Subscript))
-                self.generic_visit(node)
-            case ast.Subscript(ast.Name("self")):  # a chain's child
-                self.lookups.add("data")
-                self.generic_visit(node)
+            case ast.Attribute(holder):
+                self._edit(holder, is_item=False)
+                self._visit(holder)
+            case ast.Subscript(holder, index, context):
+                if not isinstance(context, ast.Load):
+                    self._edit(holder, is_item=True)
+                elif ast.unparse(holder) == "self":  # a chain's child
+                    self.lookups.add("data")
+                self._visit_all([holder, index])
             case ast.Assign(targets, value):
                 self._visit_all([value, *targets])
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                self._visit_all([value, target])
             case ast.AugAssign(target, _, value):
                 self._edit(target, is_item=True)
                 self._visit_all([value, target])
@@ -105,8 +106,8 @@ class Source(ast.NodeVisitor):
                 self.needs_thread.append((node.lineno, f"has a `{ast.unparse(node)}`"))
             case ast.Raise():  # it ends the step, whatever it takes to word the error
                 pass
-            case ast.With():
-                self.generic_visit(node)
+            case ast.With(items, body):
+                self._visit_all([*items, *body])
             case _:
                 for test in _tests(node):
                     self._visit_test(test)
@@ -114,7 +115,7 @@ class Source(ast.NodeVisitor):
 
     def _visit_all(self, nodes: list[Any]) -> None:
         for node in nodes:
-            self.visit(node)
+            self._visit(node)
 
     def _visit_apart(self, nodes: list[Any]) -> set[str]:
         """Visit code that may not run. Returns the attributes that are assigned if it does."""
@@ -124,7 +125,7 @@ class Source(ast.NodeVisitor):
         return after
 
     def _visit_test(self, test: ast.expr) -> None:
-        self.visit(test)
+        self._visit(test)
         if self._flow.may_decide_by_value(test):
             self.needs_eager.append((test.lineno, "may branch on the value of an array"))
 
@@ -144,7 +145,7 @@ class Source(ast.NodeVisitor):
             self.own_reads.update(set(names[:1]) - self._assigned)
             names = names[1:]
         elif not isinstance(root, ast.Name):
-            self.visit(root)
+            self._visit(root)
         self.other_reads.update(names[:-1] if is_called else names)
 
     def _mention(self, name: str, line: int) -> None:
@@ -187,9 +188,8 @@ class Source(ast.NodeVisitor):
                 self._edit(word.value, is_item=True)
         match name, node.args:
             case "getattr" | "hasattr", [holder, ast.Constant(str(attribute)), *_]:
-                self._read(
-                    ast.copy_location(ast.Attribute(holder, attribute, ast.Load()), node), False
-                )
+                spelled = ast.Attribute(holder, attribute, ast.Load())
+                self._read(ast.copy_location(spelled, node), is_called=False)
             case "getattr" | "hasattr", [ast.Name("self"), *_]:
                 self.lookups.update(("data", "methods"))
             case "getattr" | "hasattr", _:
@@ -215,21 +215,17 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _definitions(code: types.CodeType, filename: str) -> list[_Definition]:
     """None unless the file still compiles to ``code``. Lambdas on one line come together."""
-    found: list[_Definition] = []
-    for statement, codes in _compiled("".join(linecache.getlines(filename))):
+    for unit, codes in _compiled("".join(linecache.getlines(filename))):
         if code in codes:
-            for node in ast.walk(statement):
-                if (
-                    isinstance(node, _Definition)
-                    and getattr(node, "name", "<lambda>") == code.co_name
-                ):
-                    first = min(
-                        part.lineno for part in [node, *getattr(node, "decorator_list", [])]
-                    )
-                    if first == code.co_firstlineno:
-                        found.append(node)
-            break
-    return found
+            found = [node for node in ast.walk(unit) if isinstance(node, _Definition)]
+            return [node for node in found if _start(node) == (code.co_name, code.co_firstlineno)]
+    return []
+
+
+def _start(node: _Definition) -> tuple[str, int]:
+    if isinstance(node, ast.Lambda):
+        return "<lambda>", node.lineno
+    return node.name, min(part.lineno for part in [node, *node.decorator_list])
 
 
 @functools.lru_cache(maxsize=32)
