@@ -1,4 +1,4 @@
-"""Name the edit that a script needs where it uses what Chainer has removed."""
+"""Name the edit that a script needs where it uses what Chainer or NumPy has removed."""
 
 from __future__ import annotations
 
@@ -52,10 +52,16 @@ def explain(error: BaseException) -> str | None:
     """The script's line and the edit, if ``error`` comes of a removed name or argument."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.line and is_own(Path(frame.filename))]
+    if not own:
+        return None
+    where, line = f"{own[-1].filename}, line {own[-1].lineno},", own[-1].line
+    if own[-1] is frames[-1] and "has an inhomogeneous shape" in str(error):
+        return (
+            f"{where} is written for NumPy before 1.24, which made arrays of rows that differ in "
+            f"length:\n    {line}\nIf they are meant to differ, add dtype=object."
+        )
     for pattern, edit in _EDITS.items():
-        if own and (match := re.search(pattern, str(error))):
-            return (
-                f"{own[-1].filename}, line {own[-1].lineno}, is written for Chainer 1, and this "
-                f"is Chainer 7:\n    {own[-1].line}\n{match.expand(edit)}"
-            )
+        if match := re.search(pattern, str(error)):
+            fix = match.expand(edit)
+            return f"{where} is written for Chainer 1, and this is Chainer 7:\n    {line}\n{fix}"
     return None

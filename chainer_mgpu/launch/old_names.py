@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import importlib
 import multiprocessing
 import multiprocessing.spawn
@@ -45,10 +46,9 @@ def restore() -> None:
     _add(Image, {"ANTIALIAS": Image.Resampling.LANCZOS})
     for load in (yaml.load, yaml.load_all):
         load.__defaults__ = (yaml.FullLoader,)
-    from chainer.backends import cuda  # late: a child may have hidden CuPy first
-
-    if cuda.available:
-        _restore_cupy(cuda.cupy)
+    importlib.import_module("chainer")  # it imports CuPy, if this process may have that
+    if cupy := sys.modules.get("cupy"):
+        _restore_cupy(cupy)
 
 
 def _restore_cupy(cupy: Any) -> None:
@@ -58,8 +58,9 @@ def _restore_cupy(cupy: Any) -> None:
             if f"{private}.".startswith(f"cupy._{name}."):
                 sys.modules.setdefault(private.replace("._", ".", 1), module)
     _add(cupy, {**_BUILT_IN, "bool8": np.bool_, "scatter_add": cupy.add.at})
-    _add(cupy, {"sparse": importlib.import_module("cupyx.scipy.sparse")})
-    sys.modules.setdefault("cupy.sparse", cupy.sparse)
+    with contextlib.suppress(ImportError):  # NVIDIA's libraries are absent
+        sparse = sys.modules["cupy.sparse"] = importlib.import_module("cupyx.scipy.sparse")
+        _add(cupy, {"sparse": sparse})
     for module in (cupy.cuda, cupy.cuda.compiler):
         _add(module, {"compile_with_cache": cupy.cuda.compiler._compile_module_with_cache})
 

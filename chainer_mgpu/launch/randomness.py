@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import os
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -42,6 +45,18 @@ def seed_random_splits(seed: int) -> None:
 
     for name in _RANDOM_SPLITS:
         around(sub_dataset, name)(split)
+
+
+@contextlib.contextmanager
+def with_entropy(entropy: int) -> Iterator[None]:
+    """NumPy's unseeded generators take their seeds from this, so a resume splits the data alike."""
+    module: Any = np.random.bit_generator
+    stock, pid, source = module.randbits, os.getpid(), random.Random(entropy)
+    module.randbits = lambda n: source.getrandbits(n) if os.getpid() == pid else stock(n)
+    try:
+        yield
+    finally:
+        module.randbits = stock
 
 
 def current_seed() -> int:

@@ -1,5 +1,6 @@
 """What scripts do beside training works under ``run`` as it does alone, or did in its day."""
 
+import importlib.util
 import sys
 
 import chainer
@@ -128,6 +129,8 @@ def check():
 @pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("0,1", marks=pytest.mark.gpu(2))])
 def test_old_names_reach_the_script_and_its_child_processes(devices, tmp_path):
     of_cupy = OLD_CUPY if devices == "0,1" else "def check(): pass"
+    if importlib.util.find_spec("cupy"):  # which children that need no GPU usually lack
+        of_cupy += "\nfrom cupy.core import ndarray"
     (tmp_path / "old.py").write_text(OLD_NAMES + of_cupy)
     body = """
         import old
@@ -168,6 +171,7 @@ CHAINER_1 = {
     "chainer.cuda.zeros_like(X)": "cuda.cupy.zeros_like",
     "chainer.optimizers.SGD().zero_grads()": "zerograds",
     "chainer.optimizers.SGD().clip_grads(5)": "GradientClipping",
+    "np.array([[1], [1, 2]])": "dtype=object",
     "np.Linear": None,
     "from os import Flag": None,
     "F.missing": None,

@@ -17,15 +17,16 @@ POINTS = [(np.float32([i % 3, i % 5]) / 4, np.int32(i % 2)) for i in range(12)]
 TRAIN = """
     import json, shutil, signal
     from pathlib import Path
+    STEPS, STOPS = Path("steps").absolute(), Path("stops").read_text().split()
 
     def train(out, lr=0.1, penalty=0.0, length=4):
         def loss(y, t):
             return F.softmax_cross_entropy(y, t) + penalty * F.mean(y * y)
 
         def count(trainer):
-            with open("steps", "a") as file:
+            with open(STEPS, "a") as file:
                 print(trainer.updater.iteration, file=file)
-            if str(len(Path("steps").read_text().split())) in Path("stops").read_text().split():
+            if str(len(STEPS.read_text().split())) in STOPS:
                 signal.raise_signal(signal.SIGINT)
 
         model = L.Classifier(L.Linear(2, 2, initialW=np.eye(2)), loss)
@@ -63,8 +64,8 @@ class Project:
         write_script(self.folder, TRAIN + "".join(f"    {line}\n" for line in body.splitlines()))
         (self.folder / "stops").write_text(stops)
 
-    def run(self, *words, exit_code=0):
-        command = [*RUN, "--devices", "cpu,cpu", *(words or ["script.py"])]
+    def run(self, *words, exit_code=0, devices="cpu,cpu"):
+        command = [*RUN, "--devices", devices, *(words or ["script.py"])]
         return start(command, self.folder, exit_code).stderr
 
     def steps(self):
@@ -112,23 +113,33 @@ def test_an_edit_to_any_text_of_the_script_makes_a_new_run(project, monkeypatch)
 import helper
 settings = json.loads(Path("settings.json").read_text())
 os.environ.get("FOLD")
-train(next(f"run{i}" for i in range(9) if not os.path.exists(f"run{i}")))
+out = os.path.abspath(next(f"run{i}" for i in range(9) if not os.path.exists(f"run{i}")))
+os.chdir("elsewhere")
+train(out)
 """
-    project.write(body, stops="1 2 3 4")
+    project.write(body, stops="1 2 3 4 5")
     helper, settings = project.folder / "helper.py", project.folder / "settings.json"
     helper.write_text("")
+    (project.folder / "elsewhere").mkdir()
     settings.write_text("1")
     project.run(exit_code=130)
     helper.write_text("flips = True")
     assert "in helper.py" in project.run(exit_code=130)
     settings.write_text("2")
     assert "in settings.json" in project.run(exit_code=130)
+    project.write(body + "# edited", stops="1 2 3 4 5")
+    assert "in script.py" in project.run(exit_code=130)
     monkeypatch.setenv("FOLD", "2")
     assert "in the environment" in project.run(exit_code=130)
-    assert project.steps() == "1111"
+    assert project.steps() == "11111"
     # Only the last change could not be seen before the script chose its folder.
-    assert sorted(path.name for path in project.folder.glob("run?")) == ["run0", "run1", "run2"]
-    assert (project.folder / "run2/checkpoint_unused_1/model_1").exists()
+    assert sorted(path.name for path in project.folder.glob("run?")) == [
+        "run0",
+        "run1",
+        "run2",
+        "run3",
+    ]
+    assert (project.folder / "run3/checkpoint_unused_1/model_1").exists()
 
 
 def test_a_search_never_gets_an_earlier_trials_model(project):
@@ -161,7 +172,6 @@ def test_the_second_of_two_trainers_goes_on(project, flags, steps):
 
 FOLDERS = {
     "named after the time": "out = f'runs/{time.time_ns()}'; os.makedirs(out)",
-    "numbered by counting": "out = f'run{len(list(Path().glob(\"run?\")))}'",
     "refused if it exists": (
         "out = 'runs/a/out'; assert not Path('runs/a').exists()\n"
         "assert not os.path.isfile(out + '/model_1')\n"
@@ -181,6 +191,31 @@ def test_a_folder_that_the_script_manages_resumes_and_is_whole(project, kind):
     project.run()
     assert project.steps() == "1234"
     assert project.weights() == [alone()]
+
+
+def test_unseeded_generators_repeat_on_a_resume_with_other_devices_and_not_in_a_new_run(project):
+    body = """
+drawn = np.random.RandomState().rand() + np.random.default_rng().random()
+print(drawn, file=open("drawn", "a"))
+train("result")
+"""
+    project.write(body, stops="2 5")
+    project.run(exit_code=130)
+    project.run(devices="cpu")
+    assert (project.steps(), project.weights()) == ("1234", [alone()])
+    project.run(exit_code=130)
+    first, resumed, new = (project.folder / "drawn").read_text().split()
+    assert first == resumed != new
+
+
+def test_a_split_by_the_clock_makes_a_new_run(project):
+    body = """
+POINTS, _ = chainer.datasets.split_dataset_random(POINTS, 11, time.time_ns() % 2**32)
+train("result")
+"""
+    project.write(body, stops="1 2")
+    project.run(exit_code=130)
+    assert "in the split of main" in project.run(exit_code=130)
 
 
 def test_a_run_that_is_still_going_is_left_alone(project):

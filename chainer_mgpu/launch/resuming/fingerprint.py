@@ -27,6 +27,8 @@ from chainer_mgpu.parallel.model.attributes import FOREIGN
 
 _SETTINGS = (".cfg", ".conf", ".csv", ".ini", ".json", ".toml", ".txt", ".yaml", ".yml")
 _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2])
+_LOOK_UP = rb"""(?:environ\[|environ\.get\(|getenv\()\s*["'](\w+)"""
+_OF_THE_MACHINE = {"CUDA_VISIBLE_DEVICES", "DISPLAY"}
 _READ_BYTES = 2**20
 
 
@@ -68,11 +70,11 @@ def is_own(path: Path) -> bool:
     return not is_installed and not any(map(path.is_relative_to, _LIBRARIES))
 
 
-def named_variables() -> dict[str, str]:
-    """The environment variables whose names stand in quotes in the script's modules."""
-    text = b"".join(path.read_bytes() for path in own_modules().values() if path.is_file())
-    words = sorted({word.decode() for word in re.findall(rb"""["'](\w+)["']""", text)})
-    return {word: os.environ[word] for word in words if word in os.environ}
+def named_variables(sources: set[Path]) -> dict[str, str]:
+    """The environment variables that the script's modules look up by name."""
+    text = b"".join(path.read_bytes() for path in sources if path.is_file())
+    names = {name.decode() for name in re.findall(_LOOK_UP, text)} - _OF_THE_MACHINE
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
 
 
 class OpenedFiles:
@@ -105,6 +107,7 @@ def settings_of(trainer: Any) -> Iterator[tuple[str, object]]:
         yield f"the batch size of {name}", getattr(iterator, "batch_size", None)
         if hasattr(getattr(iterator, "dataset", None), "__len__"):
             yield f"the number of examples of {name}", len(iterator.dataset)
+            yield f"the split of {name}", _split_of(iterator.dataset)
     for name, optimizer in updater.get_all_optimizers().items():
         links = dict(optimizer.target.namedlinks())
         yield f"the layers of {name}", [type(each).__name__ for each in links.values()]
@@ -116,6 +119,15 @@ def settings_of(trainer: Any) -> Iterator[tuple[str, object]]:
             own = [value for key, value in vars(link).items() if key not in link._persistent]
             methods = [getattr(type(link), method, None) for method in ("forward", "__call__")]
             yield f"the link {name}{path}".rstrip("/"), _numbers_in([own, methods])
+
+
+def _split_of(dataset: Any) -> list[Any]:
+    """Going on with another split would validate on examples that the run has learned."""
+    while isinstance(dataset, chainer.datasets.TransformDataset):
+        dataset = dataset._dataset
+    if isinstance(dataset, chainer.datasets.SubDataset) and dataset._order is not None:
+        return list(map(int, dataset._order[dataset._start : dataset._finish]))
+    return []
 
 
 def hyperparameters_of(optimizer: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from chainer_mgpu._runtime.files import write_json
 from chainer_mgpu._runtime.messages import join_few, note
 from chainer_mgpu.errors import RunError
+from chainer_mgpu.launch import randomness
 from chainer_mgpu.launch.command import Command
 from chainer_mgpu.launch.resuming import fingerprint
 from chainer_mgpu.launch.resuming.fingerprint import digest, digest_of_file
@@ -28,11 +30,12 @@ class Start(NamedTuple):
 
 
 class _Visit(NamedTuple):
-    """Where a trainer of the command has saved, and the folders that were made for it."""
+    """Where a trainer of the command has saved, and what its start was given."""
 
     folder: str
     name: str
     made: list[str]
+    entropy: int
 
 
 class History:
@@ -41,7 +44,8 @@ class History:
     def __init__(self, command: Command) -> None:
         self._command = command
         self._home = Path.cwd()
-        script = self._shorten(os.path.abspath(command.script))
+        self._script = Path(os.path.abspath(command.script))
+        script = self._shorten(self._script)
         self._words = [script, *command.arguments, command.seed]
         self._index = self._home / _INDEX / f"{digest(script)}-{digest(self._words)}.json"
         self._visits = self._read_index(f"{digest(script)}-*.json")
@@ -53,6 +57,11 @@ class History:
         of_trainers = {self._home / visit.folder for visit in going_on}
         self._folders = NewFolders(set(self._shown_as_new), of_trainers)
         self._files = fingerprint.OpenedFiles(command.arguments)
+        repeats = bool(going_on) and going_on[0] is self._visits[0]
+        self._entropy = going_on[0].entropy if repeats else secrets.randbits(64)
+        self._setting_up = contextlib.ExitStack()
+        if not command.per_device:  # whose ranks may rely on entropy to differ
+            self._setting_up.enter_context(randomness.with_entropy(self._entropy))
 
     def begin(self, trainer: Any, name: str, snapshot: str | None) -> Start:
         """Leave in ``trainer.out`` only checkpoints that this trainer continues.
@@ -60,17 +69,18 @@ class History:
         Args:
             snapshot: What the script has loaded into the trainer.
         """
+        self._setting_up.close()
+        self._files.is_watching = False
         self.finish()
         place = Place(Path(os.path.abspath(trainer.out)), name)
         made = self._made_for(place.folder, self._n_trainers)
-        self._files.is_watching = False
         record = self._describe(trainer, place.folder)
         place.check_free()
         start = self._choose(place, record, trainer, snapshot)
         place.write(record)
         self._current = place, record
         self._visits[record.number : record.number + 1] = [
-            _Visit(self._shorten(place.folder), name, made)
+            _Visit(self._shorten(place.folder), name, made, self._entropy)
         ]
         try:
             write_json(self._index, self._visits, ascii_only=True)
@@ -179,16 +189,17 @@ class History:
         return sorted(map(self._shorten, related))
 
     def _describe(self, trainer: Any, folder: Path) -> Record:
+        sources = {self._script, *fingerprint.own_modules().values()}
         # A folder inside the working one may move with it, and be named after the time.
         depth = len(folder.parts) - len(self._home.parts)
         settings = {
             "the command": self._words,
             "the working folder": depth if folder.is_relative_to(self._home) else self._home,
-            "the environment": fingerprint.named_variables(),
+            "the environment": fingerprint.named_variables(sources),
             "the result of the script's earlier trainers": self._results,
             **dict(fingerprint.settings_of(trainer)),
         }
-        read = {*self._files.read, *fingerprint.own_modules().values()}
+        read = sources | self._files.read
         return Record(
             number=self._n_trainers,
             is_finished=False,
@@ -211,8 +222,7 @@ class History:
                 return [_Visit(*visit) for visit in read_json(index)]
         return []
 
-    def _shorten(self, path: str | Path) -> str:
-        path = Path(path)
+    def _shorten(self, path: Path) -> str:
         if path.is_relative_to(self._home):
             path = path.relative_to(self._home)
         return path.as_posix()
