@@ -3,6 +3,7 @@
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import cv2
 import numpy as np
 import onnx_chainer
 import pytest
@@ -11,9 +12,9 @@ from chainercv.links.model.ssd import Normalize
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from .helpers import Model, assert_agrees, noise
+from .helpers import Model, assert_agrees, noise, run_file
 
-pytestmark = pytest.mark.filterwarnings("ignore:batch_matmul is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:batch_matmul is", "ignore:SciPy is not")
 
 MAP, VOLUME, ROWS = (2, 4, 7, 6), (2, 2, 5, 4, 6), (3, 8)
 W = noise(4, 2, 3, 3, seed=5)
@@ -70,6 +71,7 @@ BY_EXAMPLE = {
     "volume down": (lambda x: F.max_pooling_3d(x, 2), VOLUME),
     "volume unpooled": (lambda x: [F.unpooling_3d(x, 2), F.unpooling_3d(x, 3, 2)], VOLUME),
     "average": (lambda x: [F.average_pooling_nd(x, 3, 2, 1, v) for v in (0, None)], VOLUME),
+    "padded average": (lambda x: F.average_pooling_2d(x, 3, 2, 1), MAP),
     "SegNet": (lambda x: pool_and_put_back(x, 2, 2, 0, cover_all=True), MAP),
     "overlapping indices": (lambda x: pool_and_put_back(x, 3, 2, 1, cover_all=False), MAP),
     "fixed BatchNorm": (lambda x: F.fixed_batch_normalization(x, *FOUR), MAP),
@@ -103,6 +105,18 @@ def test_a_function_takes_any_batch(name):
     compute, (batch, *rest) = BY_EXAMPLE[name]
     exported = onnx_chainer.export(Model(compute), noise(batch, *rest), input_shapes=("N", *rest))
     assert_agrees(exported, Model(compute), noise(5, *rest, seed=1))
+
+
+@pytest.mark.parametrize("name", ["add", "squares", "tile", "padded average"])
+def test_what_opencv_4_would_compute_wrongly_is_written_another_way(name):
+    compute, (batch, *rest) = BY_EXAMPLE[name]
+    exported = onnx_chainer.export(Model(compute), noise(batch, *rest), input_shapes=("N", *rest))
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(exported.SerializeToString(), np.uint8))
+    x = noise(5, *rest, seed=1)
+    net.setInput(x)
+    found = net.forward([output.name for output in exported.graph.output])
+    for ours, theirs in zip(found, run_file(exported, [x]), strict=True):
+        np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, rtol=1e-4, atol=2e-5)
 
 
 def test_a_broadcast_that_a_batch_of_one_skips():

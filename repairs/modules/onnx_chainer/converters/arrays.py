@@ -99,24 +99,23 @@ def tile(c: Conversion) -> str:
     rank, value = len(c.out_shape), c.x
     if rank > len(c.shape):
         value = c.add("Unsqueeze", value, axes=list(range(rank - len(c.shape))))
-    repeats = c.function.reps
-    return c.add("Tile", value, ints(*[1] * (rank - len(repeats)), *repeats))
+    for axis, count in enumerate(c.function.reps, rank - len(c.function.reps)):
+        if count != 1:  # OpenCV 4's Tile repeats each value instead
+            value = c.add("Concat", *[value] * count, axis=axis)
+    return value
 
 
 @converts("Repeat")
 def repeat(c: Conversion) -> str:
-    axis, value = c.function.axis, c.x
-    length = int(np.prod(c.shape)) if axis is None else c.shape[axis]
+    axis, value, counts = c.function.axis, c.x, c.function.repeats
     if axis is None:
         axis, value = 0, c.reshape(value, -1)
-    if len(c.function.repeats) > 1:
-        indices = np.repeat(ints(*range(length)), c.function.repeats)
-        return c.add("Gather", value, indices, axis=axis)
     axis %= len(c.out_shape)
-    repeats = np.ones(len(c.out_shape) + 1, np.int64)
-    repeats[axis + 1] = c.function.repeats[0]
-    tiled = c.add("Tile", c.add("Unsqueeze", value, axes=[axis + 1]), repeats)
-    return reshape_to_output(c, tiled, c.in_sizes()[:axis])
+    if not is_free(c.out_sizes()[axis]):
+        length = len(counts) if len(counts) > 1 else c.out_shape[axis] // counts[0]
+        return c.add("Gather", value, np.arange(length, dtype=np.int64).repeat(counts), axis=axis)
+    copies = [c.add("Unsqueeze", value, axes=[axis + 1])] * counts[0]
+    return reshape_to_output(c, c.add("Concat", *copies, axis=axis + 1), c.in_sizes()[:axis])
 
 
 @converts("Pad")

@@ -76,12 +76,15 @@ def max_pooling_indices(c: Conversion) -> str:
     return c.cast(total, c.function.outputs[0]().dtype)
 
 
-@converts("AveragePoolingND")
+@converts("AveragePooling2D", "AveragePoolingND")
 def average_pooling(c: Conversion) -> str:
-    window = window_of(c.function)
-    counts_padding = int(c.function.pad_value is not None)
+    window, x = window_of(c.function), c.x
     options = {"kernel_shape": window.span.tolist(), **window.sliding(c)}
-    return c.add("AveragePool", c.x, count_include_pad=counts_padding, **options)
+    if window.pad.any() and getattr(c.function, "pad_value", 0) is not None:
+        # The zeros count. OpenCV 4 ignores the attribute that says so.
+        before, after = np.split(np.array(options.pop("pads")), 2)
+        x = c.pad(x, [0, 0, *before], [0, 0, *after], "constant")
+    return c.add("AveragePool", x, **options)
 
 
 @converts("Unpooling2D", "UnpoolingND")
