@@ -116,6 +116,12 @@ REPAIRS = (
         edits=2,
     ),
     Repair(
+        "A trainer that was interrupted cannot run again, as its iterators have been finalized.",
+        _PROCESSES,
+        r"raise NotImplementedError\(\n +'Reset of finalized.*\n.*\)\n",
+        "self._finalized = False\n            self._initialize_loop()\n",
+    ),
+    Repair(
         _DISTURBS,
         _PROCESSES,
         r"(?s)(import six\n\n)(.*)        order = self\._state\.order\.copy\(\)\n.*?"

@@ -16,6 +16,7 @@ from chainer_mgpu._runtime import ranks
 from chainer_mgpu._runtime.ranks import Communicator, Ranks
 from chainer_mgpu.checkpoint.lifecycle import Lifecycle, Request
 from chainer_mgpu.checkpoint.saver import Saver
+from chainer_mgpu.checkpoint.state.optimizers import SCRIPT_WINS
 from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.errors import InputError
 
@@ -102,7 +103,8 @@ class Checkpointer(training.Extension):
             optimizer: An optimizer to save and restore even if the updater does not have it.
             source: A checkpoint, a folder of them or a stock snapshot to start from instead.
                 Checkpoints that already continue it are preferred, so the command can be repeated.
-            script_wins: Hyperparameters, such as ``["lr"]``, that keep the script's value.
+            script_wins: Hyperparameters and attributes that keep the script's value, such as
+                ``["lr", "main/predictor.beta"]``. ``CHAINER_MGPU_SCRIPT_WINS`` adds to them.
             data_may_change: Go on, in a new order, if the training set has another size.
         """
         if not isinstance(trainer, training.Trainer):
@@ -110,15 +112,19 @@ class Checkpointer(training.Extension):
                 f"maybe_load needs a Trainer, not a {type(trainer).__name__}. To load a model, "
                 "use chainer_mgpu.load_weights."
             )
-        if trainer._start_at is not None:
+        has_stopped = self._lifecycle is not None and self._lifecycle.is_closed
+        if trainer._done or (trainer._start_at is not None and not has_stopped):
             raise InputError("maybe_load came too late. Call it before trainer.run().")
         if trainer._checkpointer not in (None, self):
             raise _one_per_trainer()
+        names = [script_wins] if isinstance(script_wins, str) else list(script_wins)
+        _check_hyperparameters(names, [*trainer.updater.get_all_optimizers().values(), optimizer])
+        names += os.environ.get(SCRIPT_WINS, "").replace(",", " ").split()
         trainer._checkpointer = self
         self._request = Request(
             optimizer,
             Path(source).expanduser() if source else None,
-            [script_wins] if isinstance(script_wins, str) else list(script_wins),
+            names,
             data_may_change,
         )
 
@@ -163,9 +169,10 @@ class Checkpointer(training.Extension):
         path = Path(trainer.out if self._path is None else self._path).expanduser().absolute()
         folder = Folder(path, self._file_name, self._ranks.rank, self._ranks.size)
         saver = Saver(folder, self._ranks, self._keep, self._best) if found else None
+        earlier = self._lifecycle
         self._lifecycle = lifecycle = Lifecycle(trainer, folder, self._ranks, saver)
         try:
-            lifecycle.begin(self._request)
+            lifecycle.begin(self._request, earlier)
             yield lifecycle
         except BaseException:
             if not lifecycle.has_begun:
@@ -173,6 +180,19 @@ class Checkpointer(training.Extension):
             raise
         finally:
             lifecycle.close()
+
+
+def _check_hyperparameters(names: list[str], optimizers: list[Any]) -> None:
+    known = {"lr", "alpha"}  # a script may name the rate of every optimizer that it offers
+    for optimizer in filter(None, optimizers):
+        rules = [param.update_rule for param in optimizer.target.params()]
+        for owner in (optimizer, *rules):
+            known.update(owner.hyperparam.get_dict() if hasattr(owner, "hyperparam") else ())
+    for name in names:
+        if "." not in name and name not in known:
+            raise InputError(
+                f'script_wins: no optimizer has "{name}". Name one of {", ".join(sorted(known))}.'
+            )
 
 
 def _finalize_workers(trainer: training.Trainer) -> None:

@@ -27,7 +27,7 @@ from chainer_mgpu.checkpoint.saver import Saver
 from chainer_mgpu.checkpoint.state.finite import FiniteCheck
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
 from chainer_mgpu.checkpoint.storage import discovery
-from chainer_mgpu.checkpoint.storage.archive import Unfinished
+from chainer_mgpu.checkpoint.storage.archive import Saved, Unfinished
 from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.errors import InputError, MgpuError
 
@@ -59,7 +59,7 @@ class Lifecycle:
     def __init__(self, trainer: Trainer, folder: Folder, ranks: Ranks, saver: Saver | None) -> None:
         self.save_is_due = False
         self.resumed_from: int | None = None
-        self.already_finished = self.has_begun = False
+        self.already_finished = self.has_begun = self.is_closed = False
         self.saver = saver
         self._trainer = trainer
         self._stop_trigger = trainer.stop_trigger
@@ -67,7 +67,7 @@ class Lifecycle:
         self._ranks = ranks
         self._signals = signals.StopSignals()
         self._choice = discovery.Choice()
-        self._script_wins: Collection[str] = ()
+        self._is_whole = False  # the run has ended at its last checkpoint, and not beyond it
         self._state: TrainerState | None = None
         self._resume: TrainerState | stock_snapshot.StockResume | None = None
         self._step_began: float | None = None
@@ -79,17 +79,21 @@ class Lifecycle:
     def data_has_changed(self) -> bool:
         return self._state is not None and self._state.data_has_changed
 
-    def begin(self, request: Request | None) -> None:
-        """Claim the folder and load. The extensions' ``initialize`` comes next."""
+    def begin(self, request: Request | None, earlier: Lifecycle | None) -> None:
+        """Claim the folder and load. The extensions' ``initialize`` comes next.
+
+        ``earlier`` is this checkpointer's last run. In a notebook it may be of the same trainer.
+        """
         if self.saver is not None:
             self._ranks.together("a resume", self._folder.lock)
-        self._state = TrainerState(self._trainer, request.optimizer if request else None)
+        left = earlier._state if earlier and earlier._trainer is self._trainer else None
+        optimizer, script_wins = (request.optimizer, request.script_wins) if request else (None, ())
+        self._state = TrainerState(self._trainer, optimizer, script_wins, left)
         models = {each.model_prefix: each.model for each in self._state.optimizers.values()}
         self._folder.find_not_finite = FiniteCheck(models).faults
         if request is None:
             self._ranks.together("a resume", self._refuse_to_start_over)
             return
-        self._script_wins = request.script_wins
         self._choice = discovery.choose(self._folder, request.source, self._ranks)
         snapshot = stock_snapshot.take_over_autoload(self._trainer)
         if self._ranks.size == 1 and self._choice.saved is None and snapshot is not None:
@@ -108,13 +112,22 @@ class Lifecycle:
         else:
             self._resume = self._state
             self._unfinished = saved.extras.get("unfinished")
-            load = functools.partial(self._state.load, saved, request.data_may_change)
+            is_in_memory = left is not None and earlier is not None and earlier._has_left(saved)
+            if left is not None and is_in_memory:
+                left.put_edits_into(saved)
+            elif left is not None and self._trainer.updater.iteration > 0:
+                self._ranks.note("The weights and all other state go back to the checkpoint's.")
+            load = functools.partial(self._state.load, saved, request.data_may_change, is_in_memory)
         notes = self._ranks.together("a resume", load)
         self.resumed_from = int(self._trainer.updater.iteration)
         if len(set(found := self._ranks.gather("a resume", self.resumed_from))) > 1:
             raise InputError(f"The ranks' sources are of different iterations: {found}.")
         for text in (f"Resuming from {saved.path} at iteration {self.resumed_from}.", *notes):
             self._ranks.note(text)
+
+    def _has_left(self, saved: Saved) -> bool:
+        """Whether the trainer, but for edits by hand, is in the state of this checkpoint."""
+        return self._is_whole and saved.path == self._folder.file(self._trainer.updater.iteration)
 
     def _refuse_to_start_over(self) -> None:
         self._folder.check_rank_count()
@@ -130,9 +143,7 @@ class Lifecycle:
         self._state.mark_initialized()
         saved, resume = self._choice.saved, self._resume
         if saved is not None and resume is not None:
-            for text in self._ranks.together(
-                "a resume", lambda: resume.finish_load(saved, self._script_wins)
-            ):
+            for text in self._ranks.together("a resume", lambda: resume.finish_load(saved)):
                 self._ranks.note(text)
         if self.saver is not None:
             self._ranks.together("a resume", self._tidy_folder)
@@ -180,7 +191,7 @@ class Lifecycle:
             self._is_last_save_stale = True
         # The stop trigger is saved as it was before this call. A resumed run asks it again, and
         # so stays finished unless the script has raised the limit.
-        stop_state = state.stop_trigger.capture() if saver is not None else {}
+        stop_state = state.members.stop_trigger.capture() if saver is not None else {}
         finished = (just_resumed and self._is_past_the_end()) or bool(self._stop_trigger(trainer))
         vote = self._agree(
             _Vote(
@@ -213,6 +224,7 @@ class Lifecycle:
         if vote.finished:
             return True
         if vote.signal:
+            self._is_whole = True
             self._ranks.note(f"Stopped at iteration {iteration}. Run the same command to continue.")
             raise SystemExit(exit_code(vote.signal))
         state.randomness.seed_step(iteration)
@@ -231,6 +243,7 @@ class Lifecycle:
         if self._rescue is not None and isinstance(error, Exception):
             rescue, self._rescue = self._rescue, None
             rescue.after(error)
+            self._is_whole = rescue.has_saved
 
     def _agree(self, own: _Vote) -> _Vote:
         """What one rank wants, all do. The metric is rank 0's."""
@@ -272,6 +285,7 @@ class Lifecycle:
             if self.saver is not None:
                 self._wait_for_writer(self.saver)
         finally:
+            self.is_closed = True
             self._signals.close()
             self._folder.unlock()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import chainer
@@ -13,6 +14,9 @@ from chainer.training import StandardUpdater  # now, as `run` replaces that name
 
 from chainer_mgpu.checkpoint.checkpointer import Checkpointer
 from chainer_mgpu.errors import InputError
+
+# By folder. A loop that an error has left is never told, and its steps may still have a name.
+_loops: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
 
 
 def resumable_steps(
@@ -25,6 +29,7 @@ def resumable_steps(
     state: dict[str, Any] | None = None,
     every: int | tuple[float, str] | None = None,
     keep: int | None = 3,
+    script_wins: Collection[str] = (),
 ) -> Iterator[int]:
     """Count the steps of a loop from 0, or from where the newest checkpoint in ``out`` left it.
 
@@ -39,6 +44,7 @@ def resumable_steps(
         state: The loop's own plain data, such as running sums. A resume fills this very dict.
         every: When to save, in the form of ``length``. By default, as ``Checkpointer`` does.
         keep: How many of the newest checkpoints stay. None keeps all.
+        script_wins: As in :meth:`Checkpointer.maybe_load`.
     """
     updater = _Loop(_by_name(iterator), _by_name(optimizer), replicas, state)
     trainer = training.Trainer(updater, _period("length", length, updater), os.fspath(out))
@@ -46,17 +52,23 @@ def resumable_steps(
     trainer.extend(
         checkpointer, trigger=None if every is None else _period("every", every, updater)
     )
-    checkpointer.maybe_load(trainer)
+    checkpointer.maybe_load(trainer, script_wins=script_wins)
     return _steps(trainer, checkpointer)
 
 
 def _steps(trainer: training.Trainer, checkpointer: Checkpointer) -> Iterator[int]:
     is_due = trainer._extensions[checkpointer.name].trigger
     trainer._start_at = time.perf_counter()
+    folder = os.path.realpath(trainer.out)
+    if (earlier := _loops.get(folder)) is not None:
+        earlier.finalize()
+    _loops[folder] = checkpointer
     with checkpointer._running(trainer) as lifecycle:
         lifecycle.after_initialize()
         while not lifecycle.between_steps():
             yield int(trainer.updater.iteration)
+            if lifecycle.is_closed:
+                raise InputError(f"A later loop of this process has taken over {trainer.out}.")
             trainer.updater.iteration += 1
             if is_due(trainer):
                 checkpointer(trainer)

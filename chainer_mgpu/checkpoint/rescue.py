@@ -25,6 +25,7 @@ class Rescue:
     """Several ranks save nothing after an error, as one that fails cannot reach the others."""
 
     def __init__(self, state: TrainerState, saver: Saver, ranks: Ranks) -> None:
+        self.has_saved = False
         self._state = state
         self._saver = saver
         self._is_alone = ranks.size == 1
@@ -84,12 +85,13 @@ class Rescue:
             order = _calling_order(state.trainer)
             rest = order[order.index(self._reached) :]
             unfinished = {"extensions": rest, "is_first_due": self._is_due}
-            is_whole, stop_state = start.has_same_weights(), state.stop_trigger.capture()
+            is_whole, stop_state = start.has_same_weights(), state.members.stop_trigger.capture()
         if not is_whole:
             note("The step that failed cannot be taken back, so the last checkpoint stands.")
             return
         self._saver.save(state, stop_state, False, None, unfinished)
         self._saver.flush()
+        self.has_saved = True
         note(
             f"The run was saved at iteration {iteration}, and the same command goes on from there."
         )

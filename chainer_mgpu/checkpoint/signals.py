@@ -13,14 +13,14 @@ from chainer_mgpu._runtime.session_end import SessionEnd, watch_session
 from chainer_mgpu._runtime.stop_signals import FROM_KEYS, all_signals, exit_code
 
 _STOPPING = b"\nStopping after this step. Press Ctrl-C again to exit at once.\n"
-_listening: list[StopSignals] = []
+_listening: list[StopSignals] = []  # the last one gets the signals; they may close in any order
+_previous: dict[int, Any] = {}
 
 
 class StopSignals:
     def __init__(self) -> None:
         self._first = 0
         self._session: SessionEnd | None = None
-        self._previous: dict[int, Any] = {}
 
     @property
     def received(self) -> int:
@@ -31,7 +31,8 @@ class StopSignals:
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # others cannot take signals
-            self._previous = {each: signal.signal(each, self._handle) for each in all_signals()}
+            for number in all_signals():
+                _previous.setdefault(number, signal.signal(number, _pass_on))
             self._session = watch_session(os.getpid())
             self._session.delay()
             _listening.append(self)
@@ -41,10 +42,11 @@ class StopSignals:
             _listening.remove(self)
             if self._session is not None and not _listening:
                 self._session.allow()
-            for number, handler in self._previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                while _previous:
+                    number, handler = _previous.popitem()
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _handle(self, number: int, frame: object) -> None:
+    def _handle(self, number: int) -> None:
         if not self._first:
             self._first = number
             if sys.__stderr__ is not None:  # with no console, 2 may be any file
@@ -54,6 +56,11 @@ class StopSignals:
             if hasattr(sys, "ps1"):  # a prompt or a notebook outlives the run
                 raise KeyboardInterrupt
             os._exit(exit_code(number))
+
+
+def _pass_on(number: int, frame: object) -> None:
+    if _listening:
+        _listening[-1]._handle(number)
 
 
 def _stop_listening() -> None:

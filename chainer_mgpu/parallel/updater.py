@@ -60,7 +60,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
     """
 
     _unsaved_attributes = (
-        *("converter", "loss_func", "loss_scale", "auto_new_epoch", "_device", "_input_device"),
+        *("loss_scale", "auto_new_epoch", "_device", "_input_device"),
         *("replicas", "reduction", "_shard_weight", "_fused_update", "_ranks", "_epochs"),
         *("_extensions", "_outer_device", "_has_checked_trainer"),
     )

@@ -2,9 +2,11 @@
 
 import collections
 import datetime
+import enum
 import io
 import itertools
 import pathlib
+import queue
 import random
 import types
 
@@ -12,11 +14,12 @@ import chainer
 import numpy as np
 import pytest
 from chainer.training import extensions
+from matplotlib.figure import Figure
 
 from chainer_mgpu.checkpoint.storage.values import freeze, thaw
-from chainer_mgpu.errors import MgpuWarning
+from chainer_mgpu.errors import InputError, MgpuWarning
 
-from .scripts import Script, assert_same, optimizer_of, weights_of
+from .scripts import Script, assert_same, checkpointer_of, optimizer_of, weights_of
 
 
 def with_extension(make):
@@ -127,58 +130,57 @@ class Holder:
         self.change(self.thing)
 
 
-class Dated:
-    Best = collections.namedtuple("Best", "iteration")
-
-    def __init__(self):
-        self.when, self.best = datetime.date.min, self.Best(0)
+class Replacing:
+    def __init__(self, first, later):
+        self.thing, self._make = first, later
 
     def __call__(self, trainer):
-        self.when, self.best = datetime.date.max, self.Best(1)
+        self.thing = self._make()
 
 
-class LateModel:
-    model = None
-
-    def __call__(self, trainer):
-        self.model = optimizer_of(trainer).target.copy("copy")
-
-
-def closure(trainer):
-    calls = []
-    return lambda trainer: calls.append(1)
-
-
-def count_up(thing):
-    thing.count += 1
+Best = collections.namedtuple("Best", "iteration")
+Phase = enum.Enum("Phase", "early late")
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("make", "name"),
     [
-        (lambda t: Dated(), 'extension "mine".*: when, best'),
-        (lambda t: LateModel(), 'extension "mine".*: model'),
-        (closure, 'extension "mine".*closure calls'),
-        (lambda t: Holder(itertools.count(), next), 'extension "mine".*: thing'),
-        (lambda t: Holder(types.SimpleNamespace(count=0), count_up), 'extension "mine".*: thing'),
-        (
-            lambda t: Holder(
-                optimizer_of(t).target.predictor, lambda n: setattr(n, "dropout", 0.1)
-            ),
-            'model "main".*predictor/dropout',
-        ),
+        (lambda t: Replacing(datetime.date.min, lambda: datetime.date.max), "mine.thing"),
+        (lambda t: Replacing(Best(0), lambda: Best(1)), "mine.thing.0"),
+        (lambda t: Replacing(Phase.early, lambda: Phase.late), "mine.thing"),
+        (lambda t: Replacing(None, types.SimpleNamespace), "mine.thing"),
+        (lambda t: Replacing(None, lambda: chainer.links.Linear(9, 9)), "mine.thing"),
+        (lambda t: Replacing(np.sum, lambda: weights_of), "mine.thing"),
+        (lambda t: Replacing({}, lambda: {id(optimizer_of(t).target): 1.0}), "mine.thing"),
+        (lambda t: Holder((i for i in range(99)), next), "mine.thing"),
+        (lambda t: Holder(itertools.cycle(range(99)), next), "mine.thing"),
+        (lambda t: Holder([np], lambda items: items.append(np)), "mine.thing"),
+        (lambda t: Holder({"a": np, "b": np}, lambda items: items.pop("a", 0)), "mine.thing.a"),
     ],
 )
-def test_state_that_cannot_be_saved_gets_one_warning(tmp_path, make, message):
-    with pytest.warns(MgpuWarning, match=message) as caught:
-        with_extension(make).run(tmp_path, save_every=2)
+def test_state_that_cannot_be_saved_refuses_the_resume_by_name(tmp_path, monkeypatch, make, name):
+    script = with_extension(make)
+    with pytest.warns(MgpuWarning, match=f"hold {name}, so a resume will be refused") as caught:
+        script.run(tmp_path, save_every=2, crash_at=4)
     assert len(caught) == 1
+    with pytest.raises(
+        InputError, match=rf"changed {name}, .*script_wins=\['{name}'\].*WINS={name}"
+    ):
+        script.run(tmp_path)
+    script.run(tmp_path, save_every=2, crash_at=6, load={"script_wins": [name]})
+    monkeypatch.setenv("CHAINER_MGPU_SCRIPT_WINS", f"lr,{name}")
+    assert checkpointer_of(script.run(tmp_path)).resumed_from == 6
 
 
 def test_things_that_are_not_state_get_no_warning(tmp_path):
+    def use(held):
+        held[0].write("x")
+        held[4].put(object())
+        held[5].text(0, 0, "x")
+
     with (tmp_path / "notes").open("w", encoding="utf-8") as file:
-        things = [file, types.SimpleNamespace(rate=1), np, tmp_path]
-        script = with_extension(lambda t: Holder([*things, t], lambda held: held[0].write("x")))
+        things = [file, types.SimpleNamespace(rate=1), np, tmp_path, queue.Queue(), Figure()]
+        script = with_extension(lambda t: Holder([*things, t], use))
         assert_same(script.resumed(tmp_path, 5), Script().run_without_checkpointer(tmp_path))
 
 
@@ -194,7 +196,8 @@ def test_print_report_does_not_repeat_old_rows(tmp_path):
     "value",
     [
         2**80, float("-inf"), "学習", b"\x00\xff", np.float16(0.1), np.bool_(True),
-        (1, [2.0, None]), pathlib.Path("a/b"),
+        (1, [2.0, None]), pathlib.Path("a/b"), itertools.count(3), itertools.count(-1.5, 2),
+        datetime.datetime(2020, 1, 2, 3), datetime.timedelta(-1, 2, 3),
         {1: {"a"}, ("b",): frozenset([2])}, collections.Counter("aab"), np.array(["x", "yz"]),
         collections.defaultdict(list, a=[1]), collections.OrderedDict(b=1, a=2),
     ],

@@ -1,7 +1,5 @@
 """What a run changes on its updater, iterator, links and update rules."""
 
-import functools
-
 import chainer
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from chainer import iterators
 from chainer.training import triggers
 
 import chainer_mgpu as mgpu
-from chainer_mgpu.checkpoint.state.attribute_scan import unsaved_attributes
+from chainer_mgpu.checkpoint.state.scope import unsaved_attributes
 from chainer_mgpu.errors import MgpuWarning
 
 from .scripts import Net, Script, optimizer_of
@@ -82,26 +80,30 @@ class Centered(Net):
 
 @pytest.mark.parametrize("where", [-1, pytest.param(0, marks=pytest.mark.gpu(1))])
 @pytest.mark.parametrize("start", ["array", 0.0, None])
-def test_an_array_that_changes_on_a_link_gets_one_warning(tmp_path, start, where):
-    if start == "array":
-        start = chainer.get_device(where).send(np.zeros(4, np.float32))
-    with pytest.warns(MgpuWarning, match=r'model "main".*: predictor/mean\. Use') as caught:
-        Script(where, functools.partial(Centered, start)).run(tmp_path, save_every=2)
-    assert sum('model "main"' in str(warning.message) for warning in caught) == 1
+def test_an_array_that_changes_on_a_link(tmp_path, start, where):
+    def model():
+        return Centered(
+            chainer.get_device(where).send(np.zeros(4, "f")) if start == "array" else start
+        )
+
+    Script(where, model).assert_resumes_exactly(tmp_path, 3, 7)
 
 
-def test_a_replaced_update_rule_gets_one_warning(tmp_path):
+def test_a_replaced_update_rule_refuses_the_resume(tmp_path):
     def replace(trainer):
         rule = chainer.optimizers.SGD(0.5).create_update_rule()
         optimizer_of(trainer).target.predictor.out.W.update_rule = rule
 
-    with pytest.warns(MgpuWarning, match=r": the new update rule of /predictor/out/W\.") as caught:
-        Script(extend=at_step_2(replace)).run(tmp_path, save_every=2)
-    assert len(caught) == 1
+    script, name = Script(extend=at_step_2(replace)), r"main/predictor/out/W\.update_rule"
+    with pytest.warns(MgpuWarning, match=name):
+        script.run(tmp_path, save_every=2, crash_at=4)
+    with pytest.raises(mgpu.InputError, match=name):
+        script.run(tmp_path)
 
 
 def test_our_updater_and_iterator_declare_every_attribute_that_they_set(tmp_path):
     script = Script(where="cpu,cpu", iterator=lambda d: mgpu.PrefetchIterator(d, 6, n_workers=0))
     updater = script.run(tmp_path).updater
-    for own in (updater, updater.get_iterator("main")):
-        assert vars(own).keys() - unsaved_attributes(type(own)) == set()
+    assert vars(updater).keys() - unsaved_attributes(type(updater)) == {"converter", "loss_func"}
+    iterator = updater.get_iterator("main")
+    assert vars(iterator).keys() - unsaved_attributes(type(iterator)) == set()

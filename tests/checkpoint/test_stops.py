@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from unittest import mock
 
 import chainer
 import numpy as np
@@ -47,25 +48,40 @@ def prefetch(data):
 
 
 class FailingNet(Net):
-    """While ``is_broken``, it fails after BatchNorm and dropout have changed their state."""
-
-    is_broken = False
+    """It fails after BatchNorm and dropout have changed their state."""
 
     def forward(self, x):
         y = super().forward(x)
-        return fail() if FailingNet.is_broken else y
+        return fail() if "BROKEN_NET" in os.environ else y
 
 
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("iterator", [Script.iterator, prefetch])
 @pytest.mark.parametrize("iteration", [3, 5])  # the fourth batch crosses an epoch
-def test_an_error_in_the_update_is_taken_back(tmp_path, monkeypatch, where, iterator, iteration):
+def test_an_error_in_the_update_is_taken_back(tmp_path, where, iterator, iteration):
     script = Script(where, FailingNet, iterator=iterator)
-    breaking = at(iteration, lambda _: monkeypatch.setattr(FailingNet, "is_broken", True), script)
-    with pytest.raises(Exception, match="broken"):
+    breaking = at(iteration, lambda _: os.environ.update(BROKEN_NET="1"), script)
+    with mock.patch.dict(os.environ), pytest.raises(Exception, match="broken"):
         breaking.run(tmp_path)
     assert saved_iterations(tmp_path) == [iteration]
-    FailingNet.is_broken = False
+    assert_same(script.run(tmp_path, seed=1), script.run(tmp_path / "straight"))
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_failed_step_that_changed_the_users_state(tmp_path, is_in_place):
+    class Counting(FailingNet):
+        def __init__(self):
+            super().__init__()
+            self.calls = np.zeros((), "f") if is_in_place else 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x * (1 + 1 / self.calls))
+
+    script = Script(model=Counting)
+    with mock.patch.dict(os.environ), pytest.raises(OSError, match="broken"):
+        at(5, lambda _: os.environ.update(BROKEN_NET="1"), script).run(tmp_path, save_every=4)
+    assert saved_iterations(tmp_path) == ([4] if is_in_place else [4, 5])
     assert_same(script.run(tmp_path, seed=1), script.run(tmp_path / "straight"))
 
 

@@ -1,235 +1,256 @@
-"""Find the state of an object that has no ``serialize``, or only a stock one with gaps.
+"""Find the state that no ``serialize`` covers: attributes, closures, globals and a data set's.
 
-The rule: instance attributes that are plain data can be saved, following nested triggers and other
-callables. Anything else is only watched, so that a change in it can be reported.
+The rule: plain data can be saved, wherever in the user's objects it lies. Anything else is only
+marked, so that a change in it refuses a resume.
 """
 
 from __future__ import annotations
 
-import argparse
+import collections
 import contextlib
-import datetime
+import dis
 import enum
-import functools
-import io
 import itertools
-import logging
-import numbers
 import types
-from collections import deque
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import chainer
-import numpy as np
-from chainer import training
 from chainer.training import extensions
-from chainer.training.extensions import variable_statistics_plot
 
 from chainer_mgpu._runtime import walker
 from chainer_mgpu._runtime.walker import Address
-from chainer_mgpu.checkpoint.state.serializers import Recorder
-from chainer_mgpu.checkpoint.storage.values import SCALARS, NotPlain, digest, freeze
+from chainer_mgpu.checkpoint.state import marks, scope
+from chainer_mgpu.checkpoint.state.scope import Known, is_ours, kind_of
+from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Lister
+from chainer_mgpu.checkpoint.storage.values import SCALARS, NotPlain, digest
 
-_NOT_STATE = (
-    type, types.ModuleType, io.IOBase, logging.Logger, training.Trainer, training.Updater,
-    chainer.backend.Device, chainer.optimizer.Hyperparameter, chainer.dataset.DatasetMixin,
-    extensions.snapshot_writers.Writer,
-)  # fmt: skip
-_SHOWN_BY_REPR = (np.generic, numbers.Number, enum.Enum, datetime.date, datetime.timedelta, range)
-_MARKED_WHOLE = (
-    *SCALARS, *_SHOWN_BY_REPR, Path, argparse.Namespace, Iterator, chainer.dataset.Iterator,
-    chainer.Variable,
-)  # fmt: skip
-_STOCK_HELPERS = (variable_statistics_plot.Reservoir, chainer.optimizer._Hookable)
-_POSITION = {"_state", "_previous_epoch_detail", "order_sampler"}
-# Attributes that belong to one process, or that are saved another way.
-_SKIPPED: dict[Any, Collection[str]] = {
-    extensions.PrintReport: {"_header"},
-    extensions.ProgressBar: {"_pbar", "_recent_timing"},
-    training.triggers.OnceTrigger: {"_flag_resumed"},
-    chainer.UpdateRule: {"_state", "_fp32_param", "t"},
-    chainer.Optimizer: {"t", "epoch"},
-    training.Updater: {"_iterators", "_optimizers", "iteration"},
-    chainer.dataset.Iterator: {"dataset", "_orders_ahead"},
-    chainer.iterators.SerialIterator: _POSITION,
-    chainer.iterators.MultithreadIterator: {*_POSITION, "_next", "_next_state", "_pool"},
-    chainer.iterators.MultiprocessIterator: {*_POSITION, "_comm", "_prefetch_loop", "_finalized"},
-}
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_MOST_ITEMS = 1000  # of a container that is not plain; a longer one is marked as a whole
+_MOST_BYTES_OF_DATA = 256 << 20  # a larger value in a data set is not copied at every save
 _ever_changing = itertools.count()
 
 
 class Slot(NamedTuple):
-    """One value. ``mark`` changes when it does, and ``how`` says how it is saved."""
+    """One value. ``mark`` changes when it does, and ``how`` says how it is saved, if it is."""
 
     value: Any
     mark: str
-    how: Literal["plain", "serialize", "watch"]
-
-
-def has_own_serialize(target: Any) -> bool:
-    """Whether someone other than Chainer wrote the object's ``serialize``."""
-    method = getattr(target, "serialize", None)
-    return callable(method) and not getattr(method, "__module__", "").startswith("chainer.")
-
-
-def _inherits_our_serialize(kind: Any) -> bool:
-    """Our updater and iterator save their own state, but not what a subclass adds."""
-    if not issubclass(kind, (training.Updater, chainer.dataset.Iterator)):
-        return False
-    return getattr(kind.serialize, "__module__", "").startswith("chainer_mgpu.")
-
-
-def needs_scan(target: Any) -> bool:
-    """False where the object's own ``serialize`` is trusted to be complete."""
-    if not has_own_serialize(target) or _inherits_our_serialize(type(target)):
-        return True
-    return any(
-        kind.__module__.startswith(("chainer.training.extensions.", "chainer.training.triggers."))
-        and "serialize" in vars(kind)
-        for kind in type(target).__mro__
-    )
-
-
-@functools.cache
-def unsaved_attributes(kind: type) -> frozenset[str]:
-    """The attributes that a scan leaves out. Our classes list theirs in ``_unsaved_attributes``."""
-    names: set[str] = set()
-    for base in kind.__mro__:
-        names.update(_SKIPPED.get(base, ()), vars(base).get("_unsaved_attributes", ()))
-    return frozenset(names)
+    how: Literal["plain", "log", "serialize", "reference", "never"]
 
 
 class AttributeScan:
-    """The slots of ``root`` by address.
+    """Fill it with one of the three public methods.
 
-    Args:
-        known: Names of the objects that are saved elsewhere, by ``id``.
+    Attributes:
+        holders: The objects whose parts have slots.
+        code: The user's functions and classes that were met.
+        gpu_generators: CuPy's, whose state cannot be read.
     """
 
-    def __init__(self, root: Any, known: dict[int, str]) -> None:
+    def __init__(self, known: Known) -> None:
         self.slots: dict[Address, Slot] = {}
-        self.objects: list[Any] = []
+        self.holders: dict[Address, Any] = {}
+        self.code: list[Any] = []
+        self.gpu_generators: list[Any] = []
         self._known = known
         self._seen: set[int] = set()
-        self._descend(root, ())
 
-    def _watch(self, address: Address, value: Any, mark: str) -> None:
-        self.slots[address] = Slot(value, mark, "watch")
-
-    def _descend(self, target: Any, address: Address) -> None:
+    def attributes(self, target: Any, address: Address = ()) -> None:
         self._seen.add(id(target))
-        self.objects.append(target)
-        if isinstance(target, types.MethodType):
-            if not self._is_elsewhere(target.__self__) and id(target.__self__) not in self._seen:
-                self._descend(target.__self__, (*address, "__self__"))
-            return
-        skipped = unsaved_attributes(type(target))  # type: ignore[arg-type]
-        for name, value in walker.parts(target):
-            if _is_hidden(target, name):
-                if value is not None:
-                    self._watch((*address, name), value, self._outline(value))
-            elif name not in skipped:
-                self._visit(value, (*address, name))
+        self.holders[address] = target
+        if isinstance(target, chainer.Link):
+            self._links(target, address)
+        elif isinstance(target, chainer.Variable):
+            self._visit(target.array, (*address, "array"))
+        else:
+            self._parts(target, address, walker.parts(target))
 
-    def _visit(self, value: Any, address: Address) -> None:
+    def data(self, iterator: Any, address: Address = ()) -> None:
+        self.holders[address] = iterator
+        if hasattr(iterator, "dataset"):
+            self._visit(iterator.dataset, (*address, "dataset"), is_root=not address)
+
+    def globals(self, code: Iterable[Any]) -> None:
+        """The attributes of these classes, and the globals that they and these functions name."""
+        self.code += dict.fromkeys(code)
+        for each in self.code:  # which grows
+            if isinstance(each, type):
+                self._class(each)
+            else:
+                self._named(each.__globals__, *_names_in(each.__code__))
+
+    def _links(self, model: chainer.Link, address: Address) -> None:
+        found = [pair for pair in model.namedlinks() if not address or self._is_new(pair[1])]
+        self._seen.update(id(link) for _, link in found)
+        for path, link in found:
+            saved = {*link._params, *link._persistent}
+            parts = [(name, part) for name, part in walker.parts(link) if name not in saved]
+            if id(link) in self._known.names:  # its variables are its recurrent state
+                parts = [pair for pair in parts if type(pair[1]) is not chainer.Variable]
+            self.holders[(*address, path)] = link
+            self._parts(link, (*address, path), parts)
+
+    def _is_new(self, link: chainer.Link) -> bool:
+        return id(link) not in self._known.names
+
+    def _parts(self, holder: Any, address: Address, parts: list[tuple[Any, Any]]) -> None:
+        self._note_code(holder)
+        skipped = scope.unsaved_attributes(type(holder))  # type: ignore[arg-type]
+        is_in_data = "dataset" in address
+        keeps_no_state = is_ours(holder) and (is_in_data or isinstance(holder, chainer.Link))
+        for name, part in parts:
+            if name in skipped or (is_in_data and "cache" in str(name).lower()):
+                continue
+            if keeps_no_state and not _may_be_the_users(name, part):
+                continue
+            if name == "_log" and isinstance(holder, extensions.LogReport):
+                mark = f"{len(part)} {marks.mark_object(part[-1:], self._known.is_left_out)}"
+                self.slots[(*address, name)] = Slot(part, mark, "log")
+            else:
+                self._visit(part, (*address, name))
+
+    def _visit(self, value: Any, address: Address, is_root: bool = False) -> None:
         if type(value) in SCALARS:
             self.slots[address] = Slot(value, digest(value), "plain")
             return
-        if self._is_elsewhere(value):
-            self._watch(address, value, self._known.get(id(value), ""))
+        if not is_root and self._is_left_out(value, address):
+            name = self._known.names.get(id(value), "")
+            self.slots[address] = Slot(value, name, "reference" if name else "never")
             return
-        with contextlib.suppress(NotPlain):
-            self.slots[address] = Slot(value, digest(freeze(value, copy=False)), "plain")
-            return
-        if id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        if isinstance(value, (list, tuple, dict)):
-            self._watch(address, value, f"{len(value)} items")
-            for key, item in walker.parts(value):
-                is_fixed = isinstance(value, tuple) and isinstance(item, (*SCALARS, np.generic))
-                if is_fixed or _is_hidden(value, key):
-                    self._watch((*address, key), item, self._outline(item))
-                else:
-                    self._visit(item, (*address, key))
+        with contextlib.suppress(NotPlain, RecursionError):
+            mark, size = marks.mark_plain(value)
+            is_too_large = size > _MOST_BYTES_OF_DATA and "dataset" in address
+            if not (is_too_large and isinstance(value, tuple)):
+                is_unfit = is_too_large or self._has_ids_for_keys(value)
+                self.slots[address] = Slot(value, mark, "never" if is_unfit else "plain")
+                return
+        self.slots[address] = Slot(value, self._mark(value), "never")
+        if id(value) not in self._seen:
+            self._seen.add(id(value))
+            self._enter(value, address)
+
+    def _mark(self, value: Any) -> str:
+        """For what is not plain. If its parts get slots, they are left out."""
+        if isinstance(value, _CONTAINERS):
+            if len(value) > _MOST_ITEMS or isinstance(value, set | frozenset):
+                return marks.mark_object(value, self._known.is_left_out) or f"{len(value)} items"
+            return "a dict" if isinstance(value, dict) else f"{len(value)} items"
+        if isinstance(value, enum.Enum):
+            return repr(value)
+        if self._known.is_open(value):
+            return kind_of(value)
+        is_on_gpu = scope.package_of(value) == "cupy"
+        if is_on_gpu and kind_of(value) == "RandomState":
+            self.gpu_generators.append(value)
+            return ""
+        mark = marks.mark_object(value, self._known.is_left_out)
+        if not mark and (isinstance(value, Iterator) or (is_on_gpu and hasattr(value, "random"))):
+            return f"#{next(_ever_changing)}"  # its position cannot be seen
+        return mark
+
+    def _enter(self, value: Any, address: Address) -> None:
+        if isinstance(value, _CONTAINERS):
+            if len(value) <= _MOST_ITEMS and not isinstance(value, set | frozenset):
+                self.attributes(value, address)
         elif isinstance(value, chainer.dataset.Iterator):
+            self.data(value, address)
             if getattr(value, "repeat", False):  # the others are reset before each pass
                 self._record(value, address)
             if hasattr(value, "order_sampler"):
                 self._visit(value.order_sampler, (*address, "order_sampler"))
-        elif isinstance(value, (chainer.Link, chainer.Optimizer)):
-            self._record(value, address)
-        elif has_own_serialize(value):
-            self._record(value, address)
-            if needs_scan(value):
-                self._descend(value, address)
-        elif callable(value) or isinstance(value, _STOCK_HELPERS):
-            self._watch(address, value, kind_of(value))
-            self._descend(value, address)
         else:
-            self._watch(address, value, self._outline(value))
+            is_stock = isinstance(value, (chainer.Link, chainer.Optimizer))
+            if is_stock or (hasattr(type(value), "serialize") and scope.has_own_serialize(value)):
+                self._record(value, address)
+                if not scope.needs_scan(value):
+                    return
+            if self._known.is_open(value) and not isinstance(value, enum.Enum):
+                self.attributes(value, address)
 
     def _record(self, value: Any, address: Address) -> None:
-        self.slots[address] = Slot(value, digest(record(value)), "serialize")
+        mark = marks.mark_object(own_values(value, self._known), self._known.is_left_out)
+        self.slots[address] = Slot(value, mark, "serialize")
 
-    def _is_elsewhere(self, value: Any) -> bool:
-        if id(value) in self._known or isinstance(value, _NOT_STATE):
+    def _is_left_out(self, value: Any, address: Address) -> bool:
+        if isinstance(value, type) and self._known.is_users(value.__module__):
+            self._add_code(value)
+        if self._known.is_left_out(value):
             return True
-        if isinstance(value, chainer.Link):  # a wrapper or a shallow copy of the trained model
-            return all(id(param._data) in self._known for param in value.params())
-        if is_ours(value):  # replicas, workers, buffers
+        if is_ours(value) and "dataset" not in address:  # replicas, workers, buffers
             return not callable(value) and not hasattr(value, "serialize")
         return False
 
-    def _outline(self, root: Any) -> str:
-        """A mark for a value that cannot be saved."""
-        if not self._is_outlined_by_parts(root):
-            return self._mark(root)
-        found = walker.walk(root, self._is_outlined_by_parts, atoms=True)
-        return digest(" ".join(self._mark(value) for _, value in found))
+    def _has_ids_for_keys(self, value: Any) -> bool:
+        """As an average by ``id(param)`` has. They mean nothing to another process."""
+        return isinstance(value, dict) and next(iter(value), None) in self._known.names
 
-    def _is_outlined_by_parts(self, value: Any) -> bool:
-        return not (isinstance(value, _MARKED_WHOLE) or self._is_elsewhere(value))
+    def _note_code(self, holder: Any) -> None:
+        if isinstance(holder, types.FunctionType):
+            if self._known.is_users(holder.__globals__.get("__name__")):
+                self.code.append(holder)
+            return
+        for kind in type(holder).__mro__:
+            if self._known.is_users(kind.__module__):
+                self._add_code(kind)
 
-    def _mark(self, value: Any) -> str:
-        """A mark for a value without its parts."""
-        if type(value) in SCALARS or isinstance(value, _SHOWN_BY_REPR):
-            return repr(value)
-        if self._is_elsewhere(value) or isinstance(value, argparse.Namespace):
-            return self._known.get(id(value), "")
-        if isinstance(value, chainer.dataset.Iterator):
-            return str(getattr(value, "epoch_detail", "")) if getattr(value, "repeat", 0) else ""
-        if isinstance(value, Iterator):  # a generator's position cannot be seen
-            return "" if hasattr(value, "write") else f"#{next(_ever_changing)}"
-        if isinstance(value, (list, tuple, set, deque, dict)):
-            return str(len(value))
-        if isinstance(value, np.ndarray):
-            is_on_disk = isinstance(value, np.memmap) and value.mode == "r"
-            value = value.shape if is_on_disk else np.asarray(value)
-        with contextlib.suppress(NotPlain):
-            return digest(freeze(chainer.as_array(value), copy=False))
-        return kind_of(value)
+    def _add_code(self, kind: type) -> None:
+        if kind not in self.code:
+            self.code.append(kind)
 
+    def _class(self, kind: type) -> None:
+        address = (f"<class {kind.__qualname__}>",)
+        self.holders[address] = kind
+        for name, member in vars(kind).items():
+            member = member.fget if isinstance(member, property) else member
+            member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+            if isinstance(member, types.FunctionType) or not name.startswith("__"):
+                self._visit(member, (*address, name))
 
-def is_ours(value: Any) -> bool:
-    return type(value).__module__.startswith("chainer_mgpu.")
-
-
-def kind_of(target: Any) -> str:
-    """The name of a function, or of an object's class."""
-    is_function = isinstance(target, (types.FunctionType, types.MethodType))
-    return target.__name__ if is_function else type(target).__name__
+    def _named(self, namespace: dict[str, Any], names: set[str], attributes: set[str]) -> None:
+        address = (f"<module {namespace.get('__name__')}>",)
+        self.holders.setdefault(address, namespace)
+        for name in sorted(names & namespace.keys()):
+            value = namespace[name]
+            if isinstance(value, types.ModuleType):
+                if self._known.is_users(value.__name__):
+                    self._named(vars(value), attributes, attributes - {name})
+            elif (*address, name) not in self.slots:
+                self._visit(value, (*address, name))
 
 
-def record(target: Any) -> dict[str, Any]:
-    recorder = Recorder()
-    target.serialize(recorder)
-    return recorder.values
+def own_values(target: Any, known: Known) -> dict[str, Any]:
+    """What its ``serialize`` gives, without the parameters that it shares with a trained model."""
+    lister = Lister()
+    target.serialize(lister)
+    if isinstance(target, chainer.Link):
+        for name, param in target.namedparams():
+            if id(param._data) in known.names:
+                lister.values.pop(name.lstrip("/"), None)
+    return lister.values
 
 
-def _is_hidden(holder: Any, step: str | int) -> bool:
-    """Whether a part is no attribute, index or plain key: a closure, a default, an argument."""
-    is_argument = isinstance(holder, functools.partial) and step not in vars(holder)
-    return is_argument or str(step).startswith(("<", "__defaults__", "__kwdefaults__"))
+def _may_be_the_users(name: Any, part: Any) -> bool:
+    """Of a part of one of our links or data sets: a setting, a transform or a wrapped data set."""
+    if type(part) in SCALARS:
+        return not str(name).startswith("_")
+    if isinstance(part, (*_CONTAINERS, *ARRAYS)):
+        return False
+    return callable(part) or hasattr(type(part), "__getitem__")
+
+
+def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The globals that a function names, and all its names, which may be a module's attributes."""
+    names: set[str] = set()
+    attributes: set[str] = set()
+    for each in _code_objects(code):
+        attributes.update(each.co_names)
+        names.update(i.argval for i in dis.get_instructions(each) if i.opname.endswith("_GLOBAL"))
+    return names, attributes
+
+
+def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code_objects(constant)

@@ -12,10 +12,9 @@ from chainer import links as L
 from chainer.link_hooks import SpectralNormalization
 
 from chainer_mgpu._runtime.messages import join_few
+from chainer_mgpu.checkpoint.state.scope import unsaved_attributes
 from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Lister, Undo
-from chainer_mgpu.checkpoint.storage.values import digest, freeze, tag_of, thaw, to_host
-
-_MAX_COMPARED = 100_000  # elements of an array; a larger one is sampled
+from chainer_mgpu.checkpoint.storage.values import freeze, tag_of, thaw
 
 
 def list_values(model: chainer.Link) -> dict[str, Any]:
@@ -139,12 +138,13 @@ def prepare_load(model: chainer.Link, saved: dict[str, Any], undo: Undo) -> Call
 
 
 def capture_recurrent_state(model: chainer.Link) -> dict[str, dict[str, Any]]:
-    """The ``h`` and ``c`` of stateful links, which are not persistents."""
-    found = {}
+    """The variables that links keep from step to step, such as an LSTM's ``h`` and ``c``."""
+    found: dict[str, dict[str, Any]] = {}
     for name, link in model.namedlinks():
-        if hasattr(link, "reset_state"):
-            items = vars(link).items()
-            found[name] = {k: freeze(v) for k, v in items if type(v) is chainer.Variable}
+        skipped = unsaved_attributes(type(link))  # type: ignore[arg-type]
+        for key, value in vars(link).items():
+            if type(value) is chainer.Variable and key not in skipped:
+                found.setdefault(name, {})[key] = freeze(value)
     return found
 
 
@@ -154,20 +154,3 @@ def restore_recurrent_state(model: chainer.Link, state: dict[str, dict[str, Any]
             variable = thaw(frozen)
             variable.to_device(link.device)
             setattr(link, key, variable)
-
-
-def unsaved_marks(model: chainer.Link) -> dict[str, Any]:
-    """What links hold beside persistents: public numbers as they are, and arrays as digests."""
-    marks: dict[str, Any] = {}
-    for name, link in model.namedlinks():
-        outputs = ("y", "loss", "accuracy") if isinstance(link, L.Classifier) else ()
-        for key, value in vars(link).items():
-            if key in link._persistent or key in outputs:
-                continue
-            if isinstance(value, ARRAYS) and not value.dtype.hasobject:
-                with chainer.using_device(chainer.backend.get_device_from_array(value)):
-                    sample = to_host(value.reshape(-1)[:: value.size // _MAX_COMPARED + 1])
-                marks[_key(name, key)] = digest(sample)
-            elif isinstance(value, (int, float, np.number)) and value == value and key[0] != "_":
-                marks[_key(name, key)] = value
-    return marks

@@ -13,6 +13,7 @@ from chainer_mgpu.checkpoint.state import links
 from chainer_mgpu.checkpoint.state.serializers import Mismatch, Undo
 from chainer_mgpu.checkpoint.storage.values import NotPlain, freeze, thaw, to_host
 
+SCRIPT_WINS = "CHAINER_MGPU_SCRIPT_WINS"
 Hyperparameters = dict[str, dict[str, Any]]  # by parameter name; "" is the optimizer itself
 
 
@@ -37,7 +38,6 @@ class OptimizerState:
         self._script_values = self.hyperparameters()
         self._first_values = self._script_values
         self._script_frozen = [name for name, rule in self.rules.items() if not rule.enabled]
-        self.marks: dict[str, Any] = {}
 
     def _holders(self) -> dict[str, Any]:
         owners = {"": self.optimizer, **self.rules}
@@ -69,19 +69,26 @@ class OptimizerState:
             "recurrent_state": links.capture_recurrent_state(self.model),
         }
 
-    def changed_values(self) -> list[str]:
-        """Numbers and arrays on links that differ from when they were first seen."""
-        now = links.unsaved_marks(self.model)
-        self.marks = {key: mark for key, mark in now.items() if isinstance(mark, str)} | self.marks
-        return [key for key, mark in self.marks.items() if now.get(key, mark) != mark]
-
     def replaced_rules(self) -> list[str]:
         """A resumed script would load the state of these into the rules that it began with."""
         return [
-            f"the new update rule of {name}"
+            f"{self.name}{name}.update_rule"
             for name, param in self.model.namedparams()
             if getattr(param, "update_rule", None) is not self.rules.get(name)
         ]
+
+    def kept_by_the_script(self, script_wins: Collection[str]) -> set[str]:
+        """Adam and its kin call their rate alpha."""
+        has_lr = hasattr(getattr(self.optimizer, "hyperparam", None), "lr")
+        return {*script_wins, *(["alpha"] if "lr" in script_wins and not has_lr else [])}
+
+    def drop_stale_master_weights(self) -> None:
+        """Or the next update would undo an edit of the weights."""
+        for name, rule in self.rules.items():
+            if rule._fp32_param is not None and rule._fp32_param.array is not None:
+                weights = to_host(self._params[name].array)
+                if (to_host(rule._fp32_param.array).astype(weights.dtype) != weights).any():
+                    rule._fp32_param = None
 
     def check(self, state: dict[str, Any]) -> None:
         if state["class"] != type(self.optimizer).__name__:
@@ -120,12 +127,12 @@ class OptimizerState:
     ) -> list[str]:
         """Put the saved values back, and return notes on what the script had changed."""
         saved, first = state["hyperparameters"], state["first_hyperparameters"]
-        overridden = []
+        overridden, kept = [], self.kept_by_the_script(script_wins)
         for name, holder in self._holders().items():
             values, first_values = saved.get(name, {}), first.get(name, {})
-            for key in first_values.keys() - values.keys() - set(script_wins):
+            for key in first_values.keys() - values.keys() - kept:
                 vars(holder).pop(key, None)  # the run had gone back to inheriting it
-            for key in values.keys() - set(script_wins):
+            for key in values.keys() - kept:
                 setattr(holder, key, thaw(values[key], self.model.device))
                 script = _show(self._script_values.get(name, {}), key)
                 if script not in (_show(first_values, key), _show(values, key)):
@@ -137,7 +144,7 @@ class OptimizerState:
             notes.append(
                 f'The checkpoint overrides the script for optimizer "{self.name}": '
                 f"{join_few(sorted(overridden))}. To change a value, name it in "
-                "maybe_load(script_wins=...)."
+                f"script_wins, or in the environment variable {SCRIPT_WINS}."
             )
         before, now = set(state["frozen"]), set(self._script_frozen)
         for label, names in (("unfrozen", before - now), ("frozen", now - before)):

@@ -18,12 +18,16 @@ class Randomness:
 
     Args:
         devices: Where the models are.
+
+    Attributes:
+        own_generators: CuPy generators of the user's, which are seeded likewise.
     """
 
     def __init__(self, devices: list[Device]) -> None:
         self._gpus = list(
             {d.device.id: d for d in devices if isinstance(d, cuda.GpuDevice)}.values()
         )
+        self.own_generators: list[Any] = []
         self._gpu_seed: int | None = None
         self._cudnn_dropouts = repr(cuda._dropout_states_count)
         if self._gpus:
@@ -37,6 +41,8 @@ class Randomness:
             with gpu.device:
                 seed = derive_seed(self._gpu_seed, iteration, index)
                 cuda.cupy.random.get_random_state().seed(seed)
+        for index, generator in enumerate(self.own_generators, len(self._gpus)):
+            generator.seed(derive_seed(self._gpu_seed or 0, iteration, index))
 
     @property
     def used_cudnn_dropout(self) -> bool:

@@ -81,10 +81,16 @@ class Recorder(_Scoped, chainer.Serializer):
                 self.values[key] = freeze(to_host(value, copy=False), copy=on_host)
             else:
                 self.values[key] = freeze(value)
-        except NotPlain as error:
+        except NotPlain:
             self.values[key] = tagged("skipped", None)
-            self.skipped.append(f"{key} ({error})")
+            self.skipped.append(key)
         return value
+
+
+def record(target: Any) -> dict[str, Any]:
+    recorder = Recorder()
+    target.serialize(recorder)
+    return recorder.values
 
 
 class Lister(_Scoped, chainer.Serializer):

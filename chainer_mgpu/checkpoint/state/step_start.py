@@ -10,7 +10,8 @@ import chainer
 import numpy as np
 from chainer import iterators
 
-from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Loader, Recorder, Undo
+from chainer_mgpu.checkpoint.state.scope import package_of
+from chainer_mgpu.checkpoint.state.serializers import ARRAYS, Loader, Undo, record
 from chainer_mgpu.checkpoint.state.trainer import TrainerState
 
 _MOST_PERSISTENT_BYTES = 4 << 20  # copied before every step; ResNet-50 has 0.2 MB
@@ -25,6 +26,7 @@ class StepStart:
     """Make it after a first step, when lazy layers have their arrays."""
 
     def __init__(self, state: TrainerState) -> None:
+        self._state = state
         self._trainer = state.trainer
         self._optimizers = [each.optimizer for each in state.optimizers.values()]
         self._iterators = [each.iterator for each in state.iterators.values()]
@@ -34,6 +36,8 @@ class StepStart:
             links += optimizer.target.links()
             self._params += optimizer.target.params()
         self._links_with_persistents = [link for link in links if link._persistent]
+        # Stock's other links keep nothing from one step to the next.
+        self._links = [link for link in links if link._persistent or not _is_stock(link)]
         is_recurrent = any(hasattr(link, "reset_state") for link in links)
         size = sum(array.nbytes for array in self._persistent_arrays())
         self._is_possible = not is_recurrent and size <= _MOST_PERSISTENT_BYTES
@@ -48,13 +52,12 @@ class StepStart:
             return
         updater = self._trainer.updater
         self._undo = undo = Undo()
-        for target in (updater, *self._iterators, *self._links_with_persistents):
+        for target in (updater, *self._iterators, *self._links):
             undo.remember(target)
         replicas: Any = getattr(updater, "replicas", None)
         if hasattr(replicas, "serialize"):
-            before = Recorder()  # the count of steps, from which the replicas derive their seeds
-            replicas.serialize(before)
-            undo.add(lambda: replicas.serialize(Loader(before.values, Undo())))
+            before = record(replicas)  # with the count of steps, from which seeds are derived
+            undo.add(lambda: replicas.serialize(Loader(before, Undo())))
         self._remember_persistents(undo)
         observation = self._trainer.observation
         numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
@@ -77,7 +80,7 @@ class StepStart:
         """Go back to the mark, if that can be done exactly. Returns whether it was."""
         if not self._is_possible or self._counts != self._count_updates():
             return False
-        if not self.has_same_weights():
+        if not self.has_same_weights() or not self._state.can_undo_attributes():
             return False
         if not all(map(_can_go_back, self._iterators, self._epochs)):
             return False
@@ -122,6 +125,10 @@ def _remember_arrays(arrays: list[Any], undo: Undo) -> None:
                 start += array.size
 
     undo.add(put_back)
+
+
+def _is_stock(link: chainer.Link) -> bool:
+    return package_of(link) in ("chainer", "chainercv", "chainer_mgpu")
 
 
 def _can_go_back(iterator: Any, epoch: Any) -> bool:

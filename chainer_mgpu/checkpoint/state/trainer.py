@@ -8,20 +8,22 @@ from collections.abc import Collection, Iterator, Sized
 from typing import Any
 
 import chainer
-import numpy as np
 from chainer.training import Trainer, extensions, triggers
 
 from chainer_mgpu._runtime.messages import join_few, warn
-from chainer_mgpu.checkpoint.state import links
-from chainer_mgpu.checkpoint.state.attribute_scan import has_own_serialize, needs_scan
-from chainer_mgpu.checkpoint.state.extensions import ExtensionState, Part, match
+from chainer_mgpu.checkpoint.state import links, shifts
+from chainer_mgpu.checkpoint.state.extensions import match
 from chainer_mgpu.checkpoint.state.iterators import IteratorState
-from chainer_mgpu.checkpoint.state.optimizers import OptimizerState
+from chainer_mgpu.checkpoint.state.members import Members, data_label
+from chainer_mgpu.checkpoint.state.optimizers import SCRIPT_WINS, OptimizerState
+from chainer_mgpu.checkpoint.state.parts import Part, is_among
 from chainer_mgpu.checkpoint.state.randomness import Randomness
 from chainer_mgpu.checkpoint.state.serializers import Loader, Mismatch, Recorder, Undo
 from chainer_mgpu.checkpoint.storage.archive import Saved
 from chainer_mgpu.checkpoint.storage.values import NotPlain, freeze, thaw
 from chainer_mgpu.errors import InputError
+
+_CONTENTS = ("attributes", "values", "lost")
 
 
 class TrainerState:
@@ -29,9 +31,18 @@ class TrainerState:
 
     Args:
         extra_optimizer: One that the updater may not know of.
+        script_wins: The hyperparameters and attributes that a load leaves as the script has them.
+        earlier: The state of the same trainer's last run.
     """
 
-    def __init__(self, trainer: Trainer, extra_optimizer: chainer.Optimizer | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        extra_optimizer: chainer.Optimizer | None,
+        script_wins: Collection[str],
+        earlier: TrainerState | None,
+    ) -> None:
+        self.script_wins = script_wins
         self.trainer = trainer
         self.updater = updater = trainer.updater
         self.optimizers = {
@@ -55,57 +66,12 @@ class TrainerState:
         devices = [optimizer.model.device for optimizer in self.optimizers.values()]
         self.device = devices[0] if devices else None
         self.randomness = Randomness(devices)
-
-        self._kept_alive: list[Any] = []  # so that no other object gets a known id
-        known = self._name_known_objects()
-        self.extensions = [
-            ExtensionState(name, entry, known) for name, entry in trainer._extensions.items()
-        ]
-        self.stop_trigger = Part("the stop trigger", trainer.stop_trigger, known)
-        self._parts = {
-            label: Part(label, target, known, calls_serialize)
-            for label, target, calls_serialize in self._updater_parts()
-        }
+        self.members: Members = Members(
+            trainer, self.optimizers, self.iterators, earlier.members if earlier else None
+        )
         self.data_has_changed = self.validation_has_changed = False
         self._loaded: list[tuple[Part, dict[str, Any]]] = []
         self._warned: set[str] = set()
-
-    def _name_known_objects(self) -> dict[int, str]:
-        known = {id(np.random.mtrand._rand): ""}
-        known.update({id(entry.extension): "" for entry in self.trainer._extensions.values()})
-        known.update({id(state.iterator): name for name, state in self.iterators.items()})
-        if self._replicas is not None and has_own_serialize(self.updater):
-            known[id(self._replicas)] = ""
-        for name, state in self.optimizers.items():
-            known[id(state.optimizer)] = name
-            for key, link in state.model.namedlinks():
-                known[id(link)] = name + key
-            for key, param in state.model.namedparams():
-                known[id(param)] = known[id(param._data)] = name + key
-                self._kept_alive.append(param._data)
-            for key, rule in state.rules.items():
-                known[id(rule)] = known[id(rule.hyperparam)] = name + key
-        return known
-
-    def _updater_parts(self) -> Iterator[tuple[str, Any, bool]]:
-        if needs_scan(self.updater):
-            yield "the updater", self.updater, False
-        for name, state in self.optimizers.items():
-            yield f'optimizer "{name}"', state.optimizer, False
-            for key, rule in state.rules.items():
-                yield f'the update rule of "{name}{key}"', rule, False
-        for name, iterator in self.iterators.items():
-            if needs_scan(iterator.iterator):
-                yield f'iterator "{name}"', iterator.iterator, False
-            serializes = type(iterator.iterator).serialize is not chainer.dataset.Iterator.serialize
-            if serializes and iterator.sampler is not None:
-                yield f'the order sampler of iterator "{name}"', iterator.sampler, True
-
-    def extension_parts(self) -> list[Part]:
-        return [part for state in self.extensions for part in (state.extension, state.trigger)]
-
-    def _all_parts(self) -> list[Part]:
-        return [*self._parts.values(), *self.extension_parts(), self.stop_trigger]
 
     def _replica_count(self) -> int:
         return len(getattr(self._replicas, "devices", [None]))
@@ -120,10 +86,13 @@ class TrainerState:
         return sorted(sizes)
 
     def mark_initialized(self) -> None:
-        for part in self._all_parts():
+        for part in self.members.all():
             part.mark_initialized()
-        for optimizer in self.optimizers.values():
-            optimizer.marks = links.unsaved_marks(optimizer.model)
+            self.randomness.own_generators += part.attributes.gpu_generators
+
+    def can_undo_attributes(self) -> bool:
+        """False if a failed step may have changed the user's objects in place."""
+        return all(part.can_be_undone() for part in self.members.of_forward)
 
     def _serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self.updater.serialize(serializer["updater"])
@@ -138,12 +107,12 @@ class TrainerState:
             for iterator in self.iterators.values():
                 stack.enter_context(iterator.held_still())
             self._serialize(recorder)
-            parts = {label: part.capture() for label, part in self._parts.items()}
+            parts = {label: part.capture() for label, part in self.members.parts.items()}
             extras = {
                 "iterators": {name: state.capture() for name, state in self.iterators.items()},
                 "optimizers": {name: state.capture() for name, state in self.optimizers.items()},
-                "parts": {k: v for k, v in parts.items() if v.get("attributes") or v.get("values")},
-                "extensions": [state.capture() for state in self.extensions],
+                "parts": {k: v for k, v in parts.items() if any(map(v.get, _CONTENTS))},
+                "extensions": [state.capture() for state in self.members.extensions],
                 "stop_trigger": stop_trigger,
                 "observation": _freeze_scalars(self.trainer.observation),
                 "elapsed_time": self.trainer.elapsed_time,
@@ -151,26 +120,39 @@ class TrainerState:
                 "validation_sizes": self._validation_sizes(),
                 "random": self.randomness.capture(),
             }
-        self._warn_of_lost_state(recorder.skipped)
+        extras["lost"] = lost = [key.replace("/", ".") for key in recorder.skipped]
+        for optimizer in self.optimizers.values():
+            lost += optimizer.replaced_rules()
+        self._warn_of_lost([*lost, *(name for part in self.members.all() for name in part.lost)])
         return recorder.values, extras
 
-    def _warn_of_lost_state(self, skipped: list[str]) -> None:
-        fix = "Keep it in attributes that are plain data, or give the object a serialize method."
-        lost = [(part.label, part.lost, fix) for part in self._all_parts()]
-        lost.append(("the updater's serialize", skipped, "Serialize arrays, numbers and text."))
-        for name, optimizer in self.optimizers.items():
-            lost.append((f'model "{name}"', optimizer.changed_values(), "Use add_persistent."))
-            keep = "Set update rules before run(), and change only their hyperparam or enabled."
-            lost.append((f'the setup of optimizer "{name}"', optimizer.replaced_rules(), keep))
-        if self.randomness.used_cudnn_dropout:
-            lost.append(("cuDNN", ["the random state of dropout"], "Use ParallelUpdater."))
-        for label, names, advice in lost:
-            if names and label not in self._warned:
-                self._warned.add(label)
-                warn(
-                    f"Some state of {label} cannot be saved, so a resumed run may differ: "
-                    f"{join_few(names, 4)}. {advice}"
-                )
+    def _warn_of_lost(self, lost: list[str]) -> None:
+        """Early, while the script can still be changed at little cost."""
+        names = [name for name in self._unaccepted(lost) if name not in self._warned]
+        self._warned.update(names)
+        if names:
+            warn(
+                f"No checkpoint can hold {join_few(names, 4)}, so a resume will be refused. Keep "
+                "such state in plain data, or in an object that has a serialize method and exists "
+                f"before training. {_how_to_go_on(names)}"
+            )
+        if self.randomness.used_cudnn_dropout and "cuDNN" not in self._warned:
+            self._warned.add("cuDNN")
+            warn("No seed reaches cuDNN's dropout, so no two runs are alike. Use ParallelUpdater.")
+
+    def _unaccepted(self, lost: list[str]) -> list[str]:
+        return [name for name in dict.fromkeys(lost) if not is_among(name, self.script_wins)]
+
+    def put_edits_into(self, saved: Saved) -> None:
+        """Put what has been changed by hand into the checkpoint at which this run stopped."""
+        assert saved.extras is not None
+        prefixes: tuple[str, ...] = ()
+        for optimizer in self.optimizers.values():
+            optimizer.drop_stale_master_weights()
+            prefixes += (optimizer.prefix, optimizer.model_prefix)
+        values, extras = self.capture(saved.extras["stop_trigger"])
+        saved.values |= {key: value for key, value in values.items() if key.startswith(prefixes)}
+        saved.extras |= {key: extras[key] for key in ("optimizers", "parts", "extensions")}
 
     @contextlib.contextmanager
     def all_or_nothing(self, saved: Saved) -> Iterator[Undo]:
@@ -188,7 +170,7 @@ class TrainerState:
             yield undo
         except BaseException as error:
             undo.run()
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not isinstance(error, _LostState):
                 raise _refusal(saved, error) from error
             raise
 
@@ -212,8 +194,11 @@ class TrainerState:
         for finish in finishers:
             finish()
 
-    def load(self, saved: Saved, data_may_change: bool = False) -> list[str]:
-        """The part of a resume that comes before ``initialize``. Returns notes."""
+    def load(self, saved: Saved, data_may_change: bool, is_in_memory: bool) -> list[str]:
+        """The part of a resume that comes before ``initialize``. Returns notes.
+
+        With ``is_in_memory``, the objects still have the state that cannot be saved.
+        """
         extras = saved.extras
         assert extras is not None
         with self.all_or_nothing(saved) as undo:
@@ -222,7 +207,10 @@ class TrainerState:
                     raise Mismatch(f"the {kind} were {list(extras[kind])} and are now {list(here)}")
             notes = []
             for name, iterator in self.iterators.items():
-                notes += iterator.fit_size(extras["iterators"][name], saved.values, data_may_change)
+                state = extras["iterators"][name]
+                if changes := iterator.fit_size(state, saved.values, data_may_change):
+                    extras["parts"].pop(data_label(name), None)  # it is of other examples
+                    notes += changes
             self.data_has_changed = bool(notes)
             sizes = self._validation_sizes()
             before = extras.get("validation_sizes", sizes)
@@ -231,6 +219,8 @@ class TrainerState:
                 optimizer.check(extras["optimizers"][name])
             self.load_updater(saved, undo)
             notes += self._load_optimizers(extras) + self._load_parts(extras, undo)
+            if not is_in_memory:
+                self._refuse_lost_state(saved)
             for part, state in self._loaded:
                 try:
                     part.load(state, undo, self.device)
@@ -239,6 +229,27 @@ class TrainerState:
             self.trainer._snapshot_elapsed_time = float(extras["elapsed_time"])
             self.trainer.observation = thaw(extras["observation"], self.device)
         return notes
+
+    def _refuse_lost_state(self, saved: Saved) -> None:
+        lost = list((saved.extras or {}).get("lost", []))
+        for part, state in self._loaded:
+            lost += map(part.name_of, state.get("lost", []))
+        if names := self._unaccepted(lost):
+            raise _LostState(
+                f"Cannot resume exactly from {saved.path}: the run had changed "
+                f"{join_few(names)}, which no checkpoint can hold. {_how_to_go_on(names)}"
+            )
+
+    def shifts_of_the_script(self) -> list[Any]:
+        """The entries of the shifts whose hyperparameter is to follow the script."""
+        found = []
+        for entry in shifts.entries_of(self.trainer):
+            optimizer = shifts.optimizer_of(entry.extension, self.trainer)
+            for state in self.optimizers.values():
+                is_kept = entry.extension._attr in state.kept_by_the_script(self.script_wins)
+                if state.optimizer is optimizer and is_kept:
+                    found.append(entry)
+        return found
 
     def _load_optimizers(self, extras: dict[str, Any]) -> list[str]:
         same_shards = extras["replicas"] == self._replica_count()
@@ -262,10 +273,11 @@ class TrainerState:
     def _load_parts(self, extras: dict[str, Any], undo: Undo) -> list[str]:
         """Pair each part with its saved state in ``_loaded``, and start new ones from here."""
         notes = []
-        pairs = [(p, extras["parts"][k]) for k, p in self._parts.items() if k in extras["parts"]]
+        members = self.members
+        pairs = [(p, extras["parts"][k]) for k, p in members.parts.items() if k in extras["parts"]]
         saved = extras["extensions"]
-        matched = match(self.extensions, saved)
-        for index, current in enumerate(self.extensions):
+        matched = match(members.extensions, saved)
+        for index, current in enumerate(members.extensions):
             if index in matched:
                 state = saved[matched[index]]
                 pairs += [
@@ -284,33 +296,51 @@ class TrainerState:
         if list(matched.values()) != sorted(matched.values()):
             notes.append("The extensions are in another order. Each keeps its own state.")
         # A TimeTrigger's only state is its deadline, which the script may have moved.
-        if type(self.stop_trigger.target) is not triggers.TimeTrigger:
-            pairs.append((self.stop_trigger, extras["stop_trigger"]))
+        if type(members.stop_trigger.target) is not triggers.TimeTrigger:
+            pairs.append((members.stop_trigger, extras["stop_trigger"]))
+        kept = list(self.script_wins)
+        afresh = [entry.extension for entry in self.shifts_of_the_script()]
+        for part in members.of_extensions():
+            if any(part.target is shift for shift in afresh):
+                kept += [part.name_of([name]) for name in shifts.DERIVED]
         for part, state in pairs:
-            if part.kind == state["kind"]:
-                self._loaded.append((part, state))
+            if part.kind == state["kind"] or part in members.of_forward:
+                self._loaded.append((part, part.without(state, kept)))
             else:
                 notes.append(f"The script has replaced {part.label}, which starts from here.")
                 part.start_here(self.updater, undo)
         return notes
 
-    def finish_load(self, saved: Saved, script_wins: Collection[str]) -> list[str]:
+    def finish_load(self, saved: Saved) -> list[str]:
         """The part of a resume that comes after ``initialize``. Returns notes."""
         extras = saved.extras
         assert extras is not None
-        notes = []
+        notes, missing = [], []
         with self.all_or_nothing(saved):
             for name, iterator in self.iterators.items():
                 notes += iterator.resume(extras["iterators"][name])
-            missing = [(part, part.finish(state, self.device)) for part, state in self._loaded]
+            for part, state in self._loaded:
+                missing += part.finish(state, self.device)
             for name, optimizer in self.optimizers.items():
-                notes += optimizer.restore_hyperparameters(extras["optimizers"][name], script_wins)
+                state = extras["optimizers"][name]
+                notes += optimizer.restore_hyperparameters(state, self.script_wins)
+            shifts.set_values(self.shifts_of_the_script(), self.trainer, afresh=True)
             self.randomness.restore(extras["random"])
         self._loaded = []
-        for part, names in missing:
-            if names:
-                warn(f"Saved state has no place in {part.label}: {join_few(names, 4)}.")
+        if missing:
+            notes.append(f"The script no longer has {join_few(missing, 4)}.")
         return notes
+
+
+class _LostState(InputError):
+    """The checkpoint fits the script, but is not the whole run."""
+
+
+def _how_to_go_on(names: list[str]) -> str:
+    return (
+        f"To go on with the script's first values, pass script_wins={names} to maybe_load, or set "
+        f"the environment variable {SCRIPT_WINS}={','.join(names)}."
+    )
 
 
 def _freeze_scalars(observation: dict[str, Any]) -> Any:

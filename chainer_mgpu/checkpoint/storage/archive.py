@@ -30,7 +30,7 @@ from chainer_mgpu.checkpoint.storage.values import ARRAY_KINDS, tagged
 from chainer_mgpu.errors import InputError
 
 FORMAT_NAME = "chainer_mgpu checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 _CHUNK_BYTES = 4 << 20
@@ -205,10 +205,10 @@ def _read_manifest(
     outline = json.loads(text)
     if outline["format"] != FORMAT_NAME or not isinstance(outline["version"], int):
         raise ValueError("its manifest is of another program")
-    if outline["version"] != FORMAT_VERSION:
+    if not 1 <= outline["version"] <= FORMAT_VERSION:
         raise InputError(
             f"{path} has checkpoint format {outline['version']}, and this chainer_mgpu reads "
-            f"format {FORMAT_VERSION}. Upgrade chainer_mgpu."
+            f"formats 1 to {FORMAT_VERSION}. Upgrade chainer_mgpu."
         )
     manifest = json.loads(
         text, object_hook=lambda item: read_array(item["$array"]) if "$array" in item else item

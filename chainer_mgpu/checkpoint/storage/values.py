@@ -6,9 +6,12 @@ Types matter for exactness: a float32 sum that came back as a Python float would
 from __future__ import annotations
 
 import collections
+import datetime
 import hashlib
+import itertools
 import json
 import random
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -72,6 +75,12 @@ def freeze(value: Any, copy: bool = True, depth: int = 0) -> Any:
         return tagged("Path", value.as_posix())
     if kind is bytes:
         return tagged("bytes", value.hex())
+    if kind is datetime.datetime:
+        return tagged("datetime", value.isoformat())
+    if kind is datetime.timedelta:
+        return tagged("timedelta", [value.days, value.seconds, value.microseconds])
+    if kind is itertools.count and re.fullmatch(r"count\([-+\de., ]+\)", repr(value)):
+        return tagged("count", json.loads(f"[{repr(value)[6:-1]}]"))
     if kind is list:
         return [inner(item) for item in value]
     if kind in (set, frozenset):
@@ -120,6 +129,15 @@ def thaw(frozen: Any, device: chainer.backend.Device | None = None) -> Any:
         return Path(value)
     if tag == "bytes":
         return bytes.fromhex(value)
+    if tag == "datetime":
+        return datetime.datetime.fromisoformat(value)
+    if tag == "timedelta":
+        return datetime.timedelta(*value)
+    if tag == "count":
+        return itertools.count(*value)
+    if tag == "log":
+        blocks = [thaw(json.loads(block.tobytes()), device) for block in frozen["blocks"]]
+        return list(itertools.chain(*blocks, value))
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](value)
     if tag == "deque":

@@ -16,6 +16,7 @@ from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu._runtime.spawn import pickled_size
 from chainer_mgpu.data.base import Examples
+from chainer_mgpu.data.prefetch.contents import Edits
 from chainer_mgpu.data.prefetch.loaders import DATASET, Loaders, default_loader_count, name_examples
 from chainer_mgpu.data.prefetch.reader import Reader
 from chainer_mgpu.data.prefetch.sampling import (
@@ -34,12 +35,13 @@ _BATCHES_AHEAD = 3
 class PrefetchIterator(chainer.dataset.Iterator):
     """Takes the place of ``MultiprocessIterator``, with the same batches for any loader count.
 
-    Before each example, ``numpy.random`` and ``random`` are seeded from ``seed``, the epoch and
-    the position in it. So random augmentation is also the same after a resume.
+    Before each example, ``numpy.random``, ``random`` and the data set's own generators are seeded
+    from ``seed``, the epoch and the position in it. So random augmentation is also the same after
+    a resume.
 
     Args:
-        dataset: Anything with ``len`` and integer indexing. Loaders get a copy of it at the first
-            batch; lambdas and closures are fine.
+        dataset: Anything with ``len`` and integer indexing. Loaders get a copy of it, and a new
+            one when the run edits its attributes; lambdas and closures are fine.
         batch_size: Examples in a batch.
         repeat: If false, stop after one epoch, whose last batch may be short.
         shuffle: Whether each epoch has its own random order.
@@ -66,11 +68,13 @@ class PrefetchIterator(chainer.dataset.Iterator):
     _peeked: list[Any] | Exception | None = None  # what loading the first of ``_ahead`` gave
     _is_peeked_at = False
     _reader: Reader | None = None
+    _edits: Edits | None = None
     # ``serialize`` covers these. A checkpoint saves any other attribute that a subclass changes.
     _unsaved_attributes = (
         *("batch_size", "repeat", "shuffle", "n_workers", "is_new_epoch", "previous_epoch_detail"),
         *("_cursor", "_sampler", "_loaders", "_ahead", "_peeked", "_skipper", "order_sampler"),
-        *("n_prefetch", "dataset_timeout", "_batches_before_restart", "_is_peeked_at", "_reader"),
+        *("n_prefetch", "dataset_timeout", "_batches_before_restart", "_is_peeked_at"),
+        *("_reader", "_edits"),
     )
 
     def __init__(
@@ -137,7 +141,7 @@ class PrefetchIterator(chainer.dataset.Iterator):
             draws, after = self._sampler.take(after, self.batch_size, self.repeat)
             if not draws:
                 break
-            batch = self._fetch(draws, after) if self.n_workers else self._load_here(draws)
+            batch = self._load(draws, after)
         self._sampler.forget_before(self.epoch)  # a step that fails may be taken back
         self.previous_epoch_detail = self.epoch_detail
         if after != self._cursor:
@@ -237,13 +241,27 @@ class PrefetchIterator(chainer.dataset.Iterator):
             "_loaders": None,
             "_ahead": collections.deque(),
             "_peeked": None,
+            "_reader": None,
+            "_edits": None,
         }
         return {**self.__dict__, **unloaded, "_sampler": sampler}
+
+    def _load(self, draws: list[Draw], after: Cursor) -> list[Any]:
+        if not self.n_workers:
+            return self._load_here(draws)
+        if self._edits is None or not self._edits.are_in(self.dataset):
+            return self._fetch(draws, after)
+        # New loaders would start only to be replaced, if the next step edits the data set too.
+        self.finalize()
+        self._reader = None
+        batch = self._load_here(draws)
+        self._edits = Edits(self.dataset)
+        return batch
 
     def _load_here(self, draws: list[Draw]) -> list[Any]:
         if self._reader is None or self._reader.dataset is not self.dataset:
             self._reader = Reader(self.dataset, self._skipper.n_substitutes)
-        with keeping_generators():
+        with keeping_generators(self._reader.generators):
             return self._skipper.clean([self._reader.read(*draw) for draw in draws])
 
     def _fetch(self, draws: list[Draw], after: Cursor) -> list[Any]:
@@ -276,6 +294,7 @@ class PrefetchIterator(chainer.dataset.Iterator):
         if self._loaders is None:
             env = {"CHAINER_DTYPE": _dtype_name()}
             self._loaders = Loaders(self.dataset, self.n_workers, env, self._skipper.n_substitutes)
+            self._edits = Edits(self.dataset)
         self._loaders.submit(draws)
         self._ahead.append((draws, after))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from chainer_mgpu._runtime import files
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.data.base import Examples
+from chainer_mgpu.data.prefetch.contents import find_generators
 from chainer_mgpu.data.prefetch.sampling import seed_generators
 from chainer_mgpu.errors import InputError, RunError
 
@@ -31,6 +32,7 @@ class Reader:
 
     def __init__(self, dataset: Examples, n_substitutes: int) -> None:
         self.dataset = dataset
+        self.generators = find_generators(dataset)
         self._n_substitutes = n_substitutes
         self._has_read = False
 
@@ -60,7 +62,7 @@ class Reader:
             ) from error
 
     def _read(self, index: int, keys: tuple[int, ...]) -> Any:
-        seed_generators(*keys)
+        seed_generators(*keys, own=self.generators)
         try:
             example = self.dataset[index]
         except InputError:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,25 +14,41 @@ from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.errors import InputError
 
 _ORDER_STREAM = -1  # no position is negative, so no example shares a seed with the shuffle
+_OWN_STREAM = 3  # 0 and 1 seed the global generators, and 2 chooses substitutes
 
 OrderSampler = Callable[[np.ndarray, int], ArrayLike]
 
 
-def seed_generators(*keys: int) -> None:
-    # Two seeds, because both generators are Mersenne Twisters.
+def seed_generators(*keys: int, own: Sequence[Any] = ()) -> None:
+    """Seed the global generators, and a data set's ``own``."""
+    # Each has another seed, because most are Mersenne Twisters.
     np.random.seed(derive_seed(*keys, 0))
     random.seed(derive_seed(*keys, 1))
+    for index, generator in enumerate(own):
+        seed = derive_seed(*keys, _OWN_STREAM, index)
+        if isinstance(generator, random.Random):
+            generator.seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator._bit_generator, np.random.MT19937):
+            generator.seed(seed)
+        else:
+            generator.set_state(type(generator._bit_generator)(seed).state)
 
 
 @contextlib.contextmanager
-def keeping_generators() -> Iterator[None]:
-    """Leave the global generators as they were."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
+def keeping_generators(own: Sequence[Any] = ()) -> Iterator[None]:
+    """Leave the global generators, and a data set's ``own``, as they were."""
+    with contextlib.ExitStack() as stack:
+        for generator in (np.random, random, *own):
+            if isinstance(generator, np.random.Generator):
+                bits = generator.bit_generator
+                stack.callback(setattr, bits, "state", bits.state)
+            elif hasattr(generator, "getstate"):
+                stack.callback(generator.setstate, generator.getstate())
+            else:
+                stack.callback(generator.set_state, generator.get_state(legacy=False))
         yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
 
 
 class Cursor(NamedTuple):
