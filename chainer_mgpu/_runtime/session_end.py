@@ -14,9 +14,10 @@ import sys
 import threading
 
 _CLOSE_LOGOFF_SHUTDOWN = (2, 5, 6)  # CTRL_CLOSE_EVENT, CTRL_LOGOFF_EVENT, CTRL_SHUTDOWN_EVENT
-_WM_ENDSESSION = 0x0016
+_WM_QUIT, _WM_ENDSESSION = 0x0012, 0x0016
 _GWLP_WNDPROC = -4
 _FIRST_TO_BE_TOLD = 0x3FF  # the highest shutdown level that applications may take
+_USUAL_LEVEL = 0x280
 _LONGEST_WAIT_SECONDS = 60.0
 
 if sys.platform == "win32":
@@ -29,7 +30,7 @@ if sys.platform == "win32":
     _WindowProcedure = ctypes.WINFUNCTYPE(wintypes.LPARAM, *_MESSAGE)
 
     class SessionEnd:
-        """One for a process, which must keep it. ``owner`` is the pid of the training process."""
+        """Keep it until ``close``. ``owner`` is the pid of the training process."""
 
         def __init__(self, owner: int) -> None:
             name = f"Local\\chainer-mgpu-session-end-{owner}"
@@ -38,9 +39,10 @@ if sys.platform == "win32":
             self._may_end.set()
             self._console_handler = _ConsoleHandler(self._on_console_event)
             _kernel32.SetConsoleCtrlHandler(self._console_handler, True)
+            self._thread = threading.Thread(target=self._keep_window, name="logoff", daemon=True)
             if owner == os.getpid():
                 _kernel32.SetProcessShutdownParameters(_FIRST_TO_BE_TOLD, 0)
-                threading.Thread(target=self._keep_window, name="logoff", daemon=True).start()
+                self._thread.start()
 
         @property
         def has_come(self) -> bool:
@@ -52,6 +54,16 @@ if sys.platform == "win32":
 
         def allow(self) -> None:
             self._may_end.set()
+
+        def close(self) -> None:
+            """Allow an end, and take the handler, the window and its thread away."""
+            self.allow()
+            _kernel32.SetConsoleCtrlHandler(self._console_handler, False)
+            _kernel32.SetProcessShutdownParameters(_USUAL_LEVEL, 0)
+            while self._thread.is_alive():  # a message is lost until it has a window
+                ctypes.WinDLL("user32").PostThreadMessageW(self._thread.native_id, _WM_QUIT, 0, 0)
+                self._thread.join(0.05)
+            _kernel32.CloseHandle(self._event)
 
         def _announce_and_wait(self) -> None:
             _kernel32.SetEvent(self._event)
@@ -83,6 +95,7 @@ if sys.platform == "win32":
             message = wintypes.MSG()
             while user32.GetMessageW(ctypes.byref(message), None, 0, 0) > 0:
                 user32.DispatchMessageW(ctypes.byref(message))
+            user32.DestroyWindow(wintypes.HWND(window))
 
 else:
 
@@ -94,6 +107,7 @@ else:
         def __init__(self, owner: int) -> None: ...
         def delay(self) -> None: ...
         def allow(self) -> None: ...
+        def close(self) -> None: ...
 
 
 @functools.cache

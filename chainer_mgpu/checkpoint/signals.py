@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any
 
-from chainer_mgpu._runtime.session_end import SessionEnd, watch_session
+from chainer_mgpu._runtime.session_end import SessionEnd
 from chainer_mgpu._runtime.stop_signals import FROM_KEYS, all_signals, exit_code
 
 _STOPPING = b"\nStopping after this step. Press Ctrl-C again to exit at once.\n"
@@ -33,18 +33,19 @@ class StopSignals:
         if threading.current_thread() is threading.main_thread():  # others cannot take signals
             for number in all_signals():
                 _previous.setdefault(number, signal.signal(number, _pass_on))
-            self._session = watch_session(os.getpid())
+            self._session = SessionEnd(os.getpid())
             self._session.delay()
             _listening.append(self)
 
     def close(self) -> None:
         if self in _listening:
             _listening.remove(self)
-            if self._session is not None and not _listening:
-                self._session.allow()
-                while _previous:
-                    number, handler = _previous.popitem()
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            session, self._session = self._session, None
+            if session is not None:
+                session.close()
+            while _previous and not _listening:
+                number, handler = _previous.popitem()
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int) -> None:
         if not self._first:
