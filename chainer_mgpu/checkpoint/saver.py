@@ -53,6 +53,10 @@ class Saver:
                 f"The validation set has changed, so the best {self._best['key']} so far, "
                 f"{self._best['value']:.4g}, no longer counts."
             )
+            if self._best["iteration"] in self._folder.iterations()[:-1]:  # or it would be pruned
+                self._ranks.note(
+                    f"It is now in {self._folder.set_aside([self._best['iteration']])}."
+                )
         self._best = None
 
     def _needed(self) -> set[int]:

@@ -246,10 +246,11 @@ def test_changed_data_goes_on_only_on_request(tmp_path, capsys, make, size):
     assert sorted(seen[size // 2 :]) == list(range(size))
 
 
-def test_scores_of_another_validation_set_do_not_compete(tmp_path, capsys):
-    def script(n_validation, length):
+@pytest.mark.parametrize("other", [examples(5), examples(5)[1:]], ids=["larger", "of one size"])
+def test_scores_of_another_validation_set_do_not_compete(tmp_path, capsys, other):
+    def script(validation, length):
         def extend(trainer):
-            data = chainer.iterators.SerialIterator(examples(n_validation), 4, False, False)
+            data = chainer.iterators.SerialIterator(validation, 4, False, False)
             evaluator = extensions.Evaluator(data, optimizer_of(trainer).target)
             trainer.extend(evaluator, trigger=(2, "iteration"))
             falling = extensions.observe_value("score", lambda t: -t.updater.iteration)
@@ -257,7 +258,12 @@ def test_scores_of_another_validation_set_do_not_compete(tmp_path, capsys):
 
         return Script(extend=extend, stop=lambda: (length, "iteration"))
 
-    for n_validation, length, kept in [(4, 4, [2, 4]), (4, 8, [2, 8]), (5, 12, [10, 12])]:
-        script(n_validation, length).run(tmp_path, keep=1, best=("score", "max"))
+    for data, length, kept in [
+        (examples(4), 4, [2, 4]),
+        (examples(4), 8, [2, 8]),
+        (other, 12, [10, 12]),
+    ]:
+        script(data, length).run(tmp_path, keep=1, best=("score", "max"))
         assert saved_iterations(tmp_path) == kept
     assert capsys.readouterr().err.count("validation set has changed") == 1
+    assert saved_iterations(tmp_path / "checkpoint_unused_1") == [2]

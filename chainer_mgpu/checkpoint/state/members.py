@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from typing import Any
 
 import chainer
 import numpy as np
 from chainer.training import Trainer
+from chainer.training.extensions import Evaluator
 
 from chainer_mgpu.checkpoint.state import scope
 from chainer_mgpu.checkpoint.state.attribute_scan import AttributeScan
@@ -14,6 +16,8 @@ from chainer_mgpu.checkpoint.state.extensions import ExtensionState
 from chainer_mgpu.checkpoint.state.iterators import IteratorState
 from chainer_mgpu.checkpoint.state.optimizers import OptimizerState
 from chainer_mgpu.checkpoint.state.parts import Look, Part
+
+_LISTS = (list, tuple, np.ndarray)
 
 
 class Members:
@@ -69,6 +73,20 @@ class Members:
 
     def all(self) -> list[Part]:
         return [*self.parts.values(), *self.of_extensions(), self.stop_trigger]
+
+    def describe_validation(self) -> dict[str, list[Any]]:
+        """The evaluators' data sets: their sizes, and checksums of the arrays and lists in each."""
+        sizes, marks = [], []
+        for state in self.extensions:
+            if isinstance(state.extension.target, Evaluator):
+                for iterator in getattr(state.extension.target, "_iterators", {}).values():
+                    dataset = getattr(iterator, "dataset", None)
+                    sizes.append(len(dataset) if isinstance(dataset, Sized) else 0)
+                    scan = AttributeScan(self._known)
+                    scan.data(iterator)
+                    plain = [slot for slot in scan.slots.values() if slot.how == "plain"]
+                    marks.append([slot.mark for slot in plain if isinstance(slot.value, _LISTS)])
+        return {"validation_sizes": sorted(sizes), "validation_marks": sorted(marks)}
 
     def _add(self, label: str, name: str, target: Any, look: Look | None = None) -> Part:
         """For an object whose ``serialize`` the updater calls."""

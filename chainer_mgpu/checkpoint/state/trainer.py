@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import chainer
-from chainer.training import Trainer, extensions, triggers
+from chainer.training import Trainer, triggers
 
 from chainer_mgpu._runtime.messages import join_few, warn
 from chainer_mgpu.checkpoint.state import links, shifts
@@ -69,6 +69,7 @@ class TrainerState:
         self.members: Members = Members(
             trainer, self.optimizers, self.iterators, earlier.members if earlier else None
         )
+        self._validation = self.members.describe_validation()
         self.data_has_changed = self.validation_has_changed = False
         self._loaded: list[tuple[Part, dict[str, Any]]] = []
         self._warned: set[str] = set()
@@ -76,14 +77,12 @@ class TrainerState:
     def _replica_count(self) -> int:
         return len(getattr(self._replicas, "devices", [None]))
 
-    def _validation_sizes(self) -> list[int]:
-        sizes = []
-        for entry in self.trainer._extensions.values():
-            if isinstance(entry.extension, extensions.Evaluator):
-                for iterator in getattr(entry.extension, "_iterators", {}).values():
-                    dataset = getattr(iterator, "dataset", None)
-                    sizes.append(len(dataset) if isinstance(dataset, Sized) else 0)
-        return sorted(sizes)
+    def _has_other_validation(self, extras: dict[str, Any]) -> bool:
+        for key, now in self._validation.items():  # earlier releases stored fewer of these
+            before = extras.get(key, now)
+            if len(before) == len(now) and before != now:
+                return True
+        return False
 
     def mark_initialized(self) -> None:
         for part in self.members.all():
@@ -117,7 +116,7 @@ class TrainerState:
                 "observation": _freeze_scalars(self.trainer.observation),
                 "elapsed_time": self.trainer.elapsed_time,
                 "replicas": self._replica_count(),
-                "validation_sizes": self._validation_sizes(),
+                **self._validation,
                 "random": self.randomness.capture(),
             }
         extras["lost"] = lost = [key.replace("/", ".") for key in recorder.skipped]
@@ -212,9 +211,7 @@ class TrainerState:
                     extras["parts"].pop(data_label(name), None)  # it is of other examples
                     notes += changes
             self.data_has_changed = bool(notes)
-            sizes = self._validation_sizes()
-            before = extras.get("validation_sizes", sizes)
-            self.validation_has_changed = len(before) == len(sizes) and before != sizes
+            self.validation_has_changed = self._has_other_validation(extras)
             for name, optimizer in self.optimizers.items():
                 optimizer.check(extras["optimizers"][name])
             self.load_updater(saved, undo)
