@@ -17,7 +17,16 @@ from chainer_mgpu.experiment.flags.remembering import flag_of, spell
 
 # For a folder whose best model does not name its score, in the order of preference.
 _USUAL_SCORES = ("validation/main/map", "validation/main/accuracy")
-_NOT_COMPARED = ("out", "resume", "no_check", "tensorboard", "label_names", "alphabet", "task")
+_NOT_COMPARED = (
+    "pace",
+    "out",
+    "resume",
+    "no_check",
+    "tensorboard",
+    "label_names",
+    "alphabet",
+    "task",
+)
 _LONGEST_VALUE = 40
 
 

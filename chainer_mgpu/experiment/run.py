@@ -23,7 +23,6 @@ from chainer_mgpu._runtime.messages import tell, warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.checkpoint import Checkpointer
-from chainer_mgpu.checkpoint.storage.folder import list_checkpoints
 from chainer_mgpu.data.base import Examples
 from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.errors import InputError
@@ -85,7 +84,7 @@ class Run:
             args.out = str(Path("result", re.sub(r'[<>:"|?*]', "_", f"{data_name}-{args.model}")))
         if Path(args.out).is_file():
             raise InputError(f"--out {args.out} is a file. Name a folder.")
-        self._resumed = self._find_resumed()
+        self._resumed = remembering.find_resumed(args)
         self.saved_settings = outputs.settings_if_any(self._resumed) if self._resumed else {}
         # Ranks start again from zero if their first save was cut short.
         self.has_weights = self._resumed is not None and self._ranks.size == 1
@@ -106,20 +105,14 @@ class Run:
         }
         random.seed(args.seed)
         np.random.seed(args.seed)
-        choose_kernels(getattr(args, "deterministic", False))  # a script's own parser may lack it
+        if getattr(args, "deterministic", None) is None:  # a resumed run keeps its own choice
+            is_new = not self.saved_settings
+            args.deterministic = bool(self.saved_settings.get("deterministic", is_new))
+        choose_kernels(args.deterministic)
         if args.mixed_precision:
             chainer.global_config.dtype = chainer.mixed16
             if any(device.xp is np for device in self.devices):
                 warn("--mixed-precision is for GPUs. On the CPU it is many times slower.", 2)
-
-    def _find_resumed(self) -> Path | None:
-        resume, out = self.args.resume, Path(self.args.out)
-        if out.is_dir() and any(file.name == "checkpoint" for file in list_checkpoints(out)):
-            return out
-        if resume and outputs.folder_of(resume).is_dir():
-            folder = outputs.folder_of(resume)
-            return folder if list_checkpoints(folder) else None
-        return None
 
     def generate_data(self, write: Callable[[Path], object], what: str) -> Path:
         """Has ``write`` fill a folder inside ``--out``, once, and says that ``what`` is used."""
@@ -304,6 +297,7 @@ class Run:
             iteration=schedule.iteration,
             step=schedule.step,
             warmup=schedule.warmup,
+            pace=schedule.pace,
         )
         return settings
 
@@ -311,7 +305,7 @@ class Run:
         """Saves the run as it goes, and resumes it from ``--out`` or ``--resume``."""
         checkpointer = Checkpointer(comm=self.comm)
         checkpointer.maybe_load(
-            trainer, source=self.args.resume, script_wins=("lr", "alpha"), data_may_change=True
+            trainer, source=self.args.resume, script_wins=["lr"], data_may_change=True
         )
         trainer.extend(checkpointer)
 

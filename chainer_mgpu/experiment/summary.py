@@ -31,7 +31,7 @@ def describe_devices(
         "mixed precision": args.mixed_precision,
         "synchronised BatchNorm": args.sync_batchnorm,
         "no overlap": not args.overlap,
-        "deterministic": getattr(args, "deterministic", False),
+        "not deterministic": not args.deterministic,
     }
     batch = ", ".join([batch, *(name for name, is_on in options.items() if is_on)])
     return {"devices": names, "batch": batch}

@@ -41,14 +41,22 @@ def test_a_script_gets_a_generous_workspace():
 
 def test_the_flag_is_saved_and_only_a_change_that_matters_is_reported(tmp_path, capsys):
     data, out = write_red_and_blue(tmp_path / "data"), tmp_path / "out"
-    assert train(data, out, "--iteration", 1, "--no-overlap") == 0
+    assert train(data, out, "--iteration", 1, "--no-overlap", "--no-deterministic") == 0
     assert choice() == FASTEST
-    assert train(data, out, "--iteration", 2, "--deterministic") == 0
+    assert train(data, out, "--iteration", 2) == 0  # as for a run that 0.2.0 started
+    assert choice() == FASTEST
+    assert train(data, out, "--iteration", 3, "--deterministic") == 0
     assert choice() == REPEATABLE
     assert read_json(out / "settings.json")["deterministic"] is True
     printed = capsys.readouterr().out
     assert "--deterministic False -> True" in printed
     assert "--overlap" not in printed
+
+
+def test_a_new_run_repeats_unless_told_otherwise(tmp_path, capsys):
+    assert train(write_red_and_blue(tmp_path / "data"), tmp_path / "out", "--iteration", 1) == 0
+    assert choice() == REPEATABLE
+    assert "deterministic" not in "".join(capsys.readouterr()).replace(str(tmp_path), "")
 
 
 def test_the_plain_example_has_the_flag_too(tmp_path):

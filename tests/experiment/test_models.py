@@ -96,8 +96,8 @@ def test_a_folder_that_is_deleted_in_mid_run_ends_whole(pictures, tmp_path):
 @pytest.mark.gpu(2)
 def test_a_gpu_run_is_saved_after_an_error_and_remembers_its_devices(pictures, tmp_path):
     with at(2, events.close_pipe):
-        assert train_to(3, pictures, tmp_path / "out", "--deterministic", devices="0,1") == 1
+        assert train_to(3, pictures, tmp_path / "out", devices="0,1") == 1
     assert call_script("classifier/train.py", "--resume", tmp_path / "out") == 0
     assert read_json(tmp_path / "out/settings.json")["devices"] == ["@cupy:0", "@cupy:1"]
-    assert train_to(3, pictures, tmp_path / "straight", "--deterministic", devices="0,1") == 0
+    assert train_to(3, pictures, tmp_path / "straight", devices="0,1") == 0
     assert_same_model(tmp_path / "out", tmp_path / "straight")

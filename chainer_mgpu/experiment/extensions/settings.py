@@ -25,7 +25,7 @@ from chainer_mgpu.experiment.schedule import Schedule
 # With any of these changed, the saved weights would mean something else.
 _IDENTITY = ("model", "size", "label_names", "alphabet")
 # These change nothing about what is trained.
-_NOT_WORTH_SAYING = ("out", "resume", "overlap", "no_check", "tensorboard")
+_NOT_WORTH_SAYING = ("out", "resume", "overlap", "no_check", "tensorboard", "pace")
 _OF_THE_RATE = ("lr", "step", "warmup", "iteration", "epoch")
 
 
@@ -158,7 +158,10 @@ class Settings(training.Extension):
         saved, lr = self._saved, schedule.lr_at(iteration)
         if saved.get("lr") is None:  # the script made its schedule without the flags
             return f"lr {lr:g}"
-        before = Schedule(saved["iteration"], saved["lr"], saved["warmup"], saved["step"])
+        shift = saved["pace"][1] if saved.get("epoch") and saved.get("pace") else 0
+        before = Schedule(
+            saved["iteration"], saved["lr"], saved["warmup"], saved["step"], shift=shift
+        )
         rate_before = max(before.lr_at(iteration - 1), before.lr_at(iteration))
         if lr <= rate_before * (1 + 1e-9):
             return f"lr {lr:g}"

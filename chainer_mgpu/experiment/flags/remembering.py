@@ -11,6 +11,7 @@ from typing import Any
 
 from chainer_mgpu._results import outputs
 from chainer_mgpu._runtime.messages import quote
+from chainer_mgpu.checkpoint.storage.folder import list_checkpoints
 from chainer_mgpu.errors import InputError
 
 DEVICE_FLAGS = ("devices", "gpu", "gpu0", "gpu1")
@@ -101,6 +102,18 @@ def remember(parser: argparse.ArgumentParser, args: Flags, never: Collection[str
     if "pretrained" not in sources.resumed and is_a_path(source) and _is_of_a_run(source):
         settings = outputs.read_settings(source)
         _take(parser, args, source, settings, _flags_to_inherit(args, settings))
+
+
+def find_resumed(args: argparse.Namespace) -> Path | None:
+    """The folder of the checkpoints that the run goes on from, if any."""
+    out, resume = getattr(args, "out", None), getattr(args, "resume", None)
+    own = list_checkpoints(Path(out)) if out and os.path.isdir(out) else []
+    if out and any(file.name == "checkpoint" for file in own):
+        return Path(out)
+    if resume and outputs.folder_of(resume).is_dir():
+        folder = outputs.folder_of(resume)
+        return folder if list_checkpoints(folder) else None
+    return None
 
 
 def is_a_path(pretrained: Any) -> bool:

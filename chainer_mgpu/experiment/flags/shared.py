@@ -136,7 +136,7 @@ def add_training_flags(
     )
     add("--overlap", action=switch, default=True, help="exchange gradients during backward (on)")
     add("--no-check", action="store_true", help="skip the first step's comparison with one device")
-    add("--deterministic", action=switch, default=False, help="GPU kernels that repeat bit for bit")
+    add("--deterministic", action=switch, help="GPU kernels that repeat bit for bit (on)")
     add("--mpi", action="store_true", help="one job over the ranks that mpiexec started")
 
 
