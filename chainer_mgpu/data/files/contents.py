@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from tqdm import tqdm
 
 _SAMPLE_BYTES = 4096
+_MOST_WITH_NO_BAR = 50_000
 
 
 def mark_files(paths: Sequence[str]) -> list[str]:
@@ -18,8 +19,10 @@ def mark_files(paths: Sequence[str]) -> list[str]:
 
     It comes from the size and a sample, and from the whole file where those are not enough.
     """
-    bar = tqdm(paths, "Comparing pictures", unit=" files", delay=2, leave=False, disable=None)
-    marks = [_mark_of_sample(path) for path in bar]
+    each: Iterable[str] = paths
+    if len(paths) > _MOST_WITH_NO_BAR:
+        each = tqdm(paths, "Comparing pictures", unit=" files", leave=False, disable=None)
+    marks = list(map(_mark_of_sample, each))
     for alike in group_equal(marks):
         whole = [_mark_of_all(paths[i]) for i in alike]
         if len(set(whole)) > 1:

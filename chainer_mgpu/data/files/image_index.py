@@ -22,7 +22,7 @@ class ImageIndex:
     def add(self, image: str) -> None:
         path = bare_key(image)
         self._by_path[path].append(image)
-        self._by_name[posixpath.basename(path)].append(image)
+        self._by_name[path.rpartition("/")[2]].append(image)
         self._namesakes.clear()
 
     def has_name(self, name: str) -> bool:
@@ -71,4 +71,4 @@ def path_key(path: str) -> str:
 def bare_key(path: str) -> str:
     """:func:`path_key` without an image's extension."""
     key = path_key(path)
-    return posixpath.splitext(key)[0] if has_image_extension(key) else key
+    return key.rpartition(".")[0] if has_image_extension(key) else key

@@ -155,11 +155,10 @@ def is_drawing(path: str) -> bool:
 
 def is_image(path: str) -> bool:
     """Decide by the extension, or by the content where the extension says nothing."""
-    extension = os.path.splitext(path)[1].lower()
-    if extension in _NOT_IMAGES:
-        return False
     if has_image_extension(path):
         return True
+    if os.path.splitext(path)[1].lower() in _NOT_IMAGES:
+        return False
     try:
         read_header(path)
     except InputError:
@@ -168,7 +167,8 @@ def is_image(path: str) -> bool:
 
 
 def has_image_extension(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in _extensions()
+    dot = path.rfind(".")  # opening a data set asks this often, and splitext is slow
+    return dot > 0 and path[dot:].lower() in _extensions()
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[str]:

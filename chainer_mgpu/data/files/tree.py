@@ -260,7 +260,8 @@ def absolute(path: str) -> str:
 
 
 def stem(path: str) -> str:
-    return posixpath.splitext(posixpath.basename(path))[0]
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
 
 
 def extension(path: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import posixpath
+import functools
 import re
 
 from PIL import Image
@@ -25,9 +25,10 @@ def without_masks(tree: Tree, images: list[str]) -> list[str]:
     The name alone would not do, as "mask" and "no_mask" are common classes.
     """
     suspects = collections.defaultdict(list)
+    is_named_so = functools.cache(lambda folder: _FOLDER.search(tree.relative(folder + "/")))
     for image in images:
-        folder = posixpath.dirname(image)
-        if _FOLDER.search(tree.relative(folder + "/")) or _ENDING.search(stem(image)):
+        folder = image.rpartition("/")[0]
+        if is_named_so(folder) or _ENDING.search(stem(image)):
             suspects[folder].append(image)
     suspected = {image for found in suspects.values() for image in found}
     photos = {stem(image) for image in tree.images if image not in suspected} if suspected else ()
