@@ -44,7 +44,7 @@ class TrainingOptions(DeviceOptions, total=False):
     size: int | str
     pretrained: PathLike
     freeze: int
-    pixel_range: Sequence[float]
+    pixel_range: Sequence[float] | str
     network: str | Callable[..., Any]
     transform: str | Callable[..., Any]
     patience: int

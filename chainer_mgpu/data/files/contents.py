@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from tqdm import tqdm
 
-_SAMPLE_BYTES = 4096
+_SAMPLE_BYTES = 1024
 _MOST_WITH_NO_BAR = 50_000
 
 

@@ -11,13 +11,14 @@ _TOOL_ENDING = re.compile(r"(.+)\.rf\.\w{20,32}|(.+_original_.+)_[0-9a-f-]{36}")
 _OWN_ENDING = re.compile(
     r"(.+?)(?:[-_ ]+(?:aug|augmented|[hv]?flip|flipped|mirror|rot|rotated|copy)[-_ ]?\d*)+"
 )
+_HINT = re.compile(r"\.rf\.|_original_|aug|flip|mirror|rot|copy")  # far quicker than those two
 
 
 def find_originals(names: Sequence[str]) -> dict[str, str]:
     """For each lower-case name of a copy, or of a photo that has copies, the photo's name."""
     known = set(names)
     originals = {}
-    for name in names:
+    for name in filter(_HINT.search, names):
         if match := _TOOL_ENDING.fullmatch(name):
             originals[name] = match[1] or match[2]
         elif (match := _OWN_ENDING.fullmatch(name)) and match[1] in known:

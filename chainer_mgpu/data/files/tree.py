@@ -65,7 +65,7 @@ class Tree:
         if os.path.normcase(folder + "/").startswith(known):
             return
         self._folders.append(folder)
-        for parent, paths in itertools.groupby(walk(folder, self._skip), posixpath.dirname):
+        for parent, paths in itertools.groupby(walk(folder, self._skip), _folder_of):
             if not os.path.normcase(parent + "/").startswith(known):
                 self._add_folder(list(paths))
         for path in filter(self.has_stem, self.files(".xml", ".txt", ".json")):
@@ -253,6 +253,10 @@ class Tree:
             f"{self.show(source)}: {quote(reference)} may be {self.show(images[0])} or "
             f"{self.show(images[1])}. Rename or remove one of them."
         )
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
 
 
 def absolute(path: str) -> str:

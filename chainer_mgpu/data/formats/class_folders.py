@@ -79,7 +79,8 @@ def _list(folder: str) -> tuple[list[str], list[str]]:
 
 
 def _note_empty_folders(tree: Tree, class_folders: set[str]) -> None:
-    used = {folder + "/" for folder in (*map(posixpath.dirname, tree.images), *tree.skipped)}
+    parents = {image.rpartition("/")[0] for image in tree.images}
+    used = {folder + "/" for folder in (*parents, *tree.skipped)}
     for parent in sorted(set(map(posixpath.dirname, class_folders))):
         for name in sorted(itertools.filterfalse(is_litter, os.listdir(parent))):
             folder = posixpath.join(parent, name)
