@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chainer_mgpu._runtime.shared_memory import SharedBlock
-from chainer_mgpu._runtime.spawn import dumps
+from chainer_mgpu._runtime.spawn import Pickler, dumps
 
 _ALIGNMENT = 64
 _SMALL_ARRAY_BYTES = 4096  # below this, a copy inside the pickle is quicker than a view
@@ -24,12 +24,13 @@ class Ticket(NamedTuple):
 class Slot:
     """One end of a place for one pickle at a time: one process writes, and another reads."""
 
-    def __init__(self) -> None:
+    def __init__(self, pickler: type[Pickler] = Pickler) -> None:
+        self._pickler = pickler
         self._block: SharedBlock | None = None
 
     def write(self, obj: Any, what: str) -> Ticket:
         """Overwrite the last pickle. ``what`` names ``obj`` in the error if it cannot be sent."""
-        parts = _pickle_in_parts(obj, what)
+        parts = _pickle_in_parts(obj, what, self._pickler)
         sizes = np.array([len(parts), *(part.nbytes for part in parts)], np.int64)
         starts = _starts(sizes)
         if self._block is None or len(self._block.array) < starts[-1]:
@@ -58,7 +59,7 @@ def load(memory: np.ndarray, copy: bool) -> Any:
     return pickle.loads(head.data, buffers=[part.copy() if copy else part for part in arrays])
 
 
-def _pickle_in_parts(obj: Any, what: str) -> list[memoryview]:
+def _pickle_in_parts(obj: Any, what: str, pickler: type[Pickler]) -> list[memoryview]:
     parts = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -67,7 +68,7 @@ def _pickle_in_parts(obj: Any, what: str) -> list[memoryview]:
             parts.append(buffer.raw())
         return small
 
-    head = dumps(obj, what, keep_inside)
+    head = dumps(obj, what, keep_inside, pickler)
     return [memoryview(head), *parts]
 
 

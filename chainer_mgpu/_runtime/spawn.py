@@ -42,10 +42,15 @@ def thread_variables(n_threads: int) -> dict[str, str]:
     return dict.fromkeys(names, str(n_threads))
 
 
-def dumps(obj: Any, what: str, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
+def dumps(
+    obj: Any,
+    what: str,
+    buffer_callback: Callable[[Any], bool] | None = None,
+    kind: type[Pickler] | None = None,
+) -> bytes:
     """Pickle ``obj`` for a worker; ``what`` names it in the error if that cannot be done."""
     file = io.BytesIO()
-    _dump(obj, what, Pickler(file, buffer_callback=buffer_callback))
+    _dump(obj, what, (kind or Pickler)(file, buffer_callback=buffer_callback))
     return file.getvalue()
 
 

@@ -188,8 +188,10 @@ class Noisy(chainer.Chain):
 
 
 def transposed():
-    pictures = np.random.RandomState(0).rand(8, 9, 9, 2).astype(np.float32)
-    return [(picture.transpose(2, 0, 1), np.int32(i % 3)) for i, picture in enumerate(pictures)]
+    pictures = np.random.RandomState(0).rand(8, 10, 10, 2).astype(np.float32)
+    return [
+        (picture[1:, 1:].transpose(2, 0, 1), np.int32(i % 3)) for i, picture in enumerate(pictures)
+    ]
 
 
 @pytest.mark.parametrize("devices", TWO)

@@ -203,7 +203,10 @@ def read(code: types.CodeType, filename: str) -> Source:
 
 
 def names_in(code: types.CodeType) -> list[str]:
-    return [name for inner in _codes(code) for name in inner.co_names]
+    """The attributes that a function reads, and the names that it imports."""
+    steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
+    named = (step for step in steps if step.opcode in dis.hasname)
+    return [step.argval for step in named if not step.opname.startswith(("STORE", "LOAD_GLOBAL"))]
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

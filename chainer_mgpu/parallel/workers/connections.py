@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import chainer
+import numpy as np
 
 from chainer_mgpu._runtime import module_settings
 from chainer_mgpu._runtime.shared_pickles import Slot, Ticket, load
-from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
+from chainer_mgpu._runtime.spawn import Child, ChildDied, Pickler, dumps, thread_variables
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel.exchange.host_threads import POLL_SECONDS
 from chainer_mgpu.parallel.failures import Cancel, Cancelled, Failure
@@ -125,7 +126,7 @@ class ProcessConnection(Connection):
         env["CHAINER_CUDNN"] = str(int(chainer.backends.cuda.cudnn_enabled))
         work = module_settings.run_with, module_settings.capture(), _serve_in_process
         self._worker = Child(*work, name=name, cuda=cuda, env=env)
-        self._slot = Slot()
+        self._slot = Slot(_OrderPickler)
         self._sending = threading.Lock()
         self._is_closing = False
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
@@ -156,6 +157,16 @@ class ProcessConnection(Connection):
             if not self._is_closing:
                 cause = str(error) if isinstance(error, ChildDied) else repr(error)
                 self._deliver(Failure(RunError, f"Lost {self._worker.name}. {cause}"))
+
+
+class _OrderPickler(Pickler):
+    """Keeps the order of an array's axes in memory, by which a thread's sums would be rounded."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and not obj.flags.c_contiguous:
+            axes = sorted(range(obj.ndim), key=lambda axis: -abs(obj.strides[axis]))
+            return np.transpose, (np.ascontiguousarray(obj.transpose(axes)), np.argsort(axes))
+        return super().reducer_override(obj)
 
 
 class _PipeChannel:
