@@ -136,6 +136,13 @@ REPAIRS = (
         r"(?=    check_cuda_available\(\)\n    if device is DummyDevice:)",
         "    if _gpu_means_cpu():\n        return to_cpu(array)\n",
     ),
+    Repair(
+        "A copy between cards may start before the first has finished the array.",
+        "chainer/backends/cuda.py",
+        r"(?<=            return array\n)(?=        is_numpy = False\n)",
+        "        if getattr(config, '_through_host', False):\n"
+        "            return _array_to_gpu(_array_to_cpu(array, None), device, stream)\n",
+    ),
     _stay_on_the_cpu("device_resident.py", "self"),
     _stay_on_the_cpu("variable.py", "None", edits=2),
 )

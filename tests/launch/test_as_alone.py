@@ -95,6 +95,23 @@ def test_a_copy_for_evaluation_follows_the_model_that_run_moves(tmp_path):
     assert own == twin
 
 
+@pytest.mark.gpu(2)
+def test_a_data_set_that_lies_on_the_first_card(tmp_path):
+    body = """
+        model = L.Classifier(L.Linear(2, 2, initialW=np.eye(2))).to_device(0)
+        data = [chainer.cuda.to_gpu((x, np.array(t)), 0) for x, t in POINTS]
+        optimizer = chainer.optimizers.SGD(0.5).setup(model)
+        updater = training.StandardUpdater(SerialIterator(data, 12), optimizer)
+        training.Trainer(updater, (3, "iteration"), sys.argv[1]).run()
+        np.save(sys.argv[1], model.predictor.W.array.get())
+    """
+    script = write_script(tmp_path, body)
+    start([sys.executable, script, "alone"], tmp_path)
+    start([*RUN, "--devices", "0,1", script, "ours"], tmp_path)
+    found, expected = np.load(tmp_path / "ours.npy"), np.load(tmp_path / "alone.npy")
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 OLD_NAMES = """
 import collections, time
 import numpy as np, yaml

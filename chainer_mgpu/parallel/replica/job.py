@@ -38,7 +38,9 @@ class Job:
         if self.kind == "map":
             return self.call((self.target, examples))
         device = self.input_device or device
-        return self.call(convert._call_converter(self.converter, examples, device))
+        with chainer.using_config("_through_host", True):  # the data set may lie on another card
+            inputs = convert._call_converter(self.converter, examples, device)
+        return self.call(inputs)
 
     def call(self, inputs: Any) -> Any:
         # A static graph records buffers of its own, which no replica could take over.
