@@ -15,6 +15,7 @@ from chainer.utils.conv import get_conv_outsize
 from chainer_mgpu._cpu import memory, winograd
 from chainer_mgpu._cpu.memory import to_nchw, to_nhwc
 from chainer_mgpu._cpu.windows import Axis, Windows
+from chainer_mgpu._cpu.winograd import Winograd
 
 _FEW_CHANNELS = 16  # NumPy's loops are slow over so few values
 
@@ -25,7 +26,7 @@ def convolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) -> A
     windows = _windows(node, (rows, columns), W.shape)
     if not windows.are_valid:
         return None
-    y = _best(winograd.convolve, _convolve, node, W.shape, windows, to_nhwc(x), W)
+    y = _best(Winograd.convolve, _convolve, node, W.shape, windows, to_nhwc(x), W)
     return _finish(y, b, x.dtype)
 
 
@@ -33,21 +34,21 @@ def deconvolve(node: Any, x: np.ndarray, W: np.ndarray, b: np.ndarray | None) ->
     windows, size = _windows(node, x.shape[2:], W.shape), (node.outh, node.outw)
     if not windows.are_valid or (b is not None and b.size != W.shape[1] * node.groups):
         return None
-    y = _best(winograd.deconvolve, _deconvolve, node, W.shape, windows, to_nhwc(x), W, size)
+    y = _best(Winograd.deconvolve, _deconvolve, node, W.shape, windows, to_nhwc(x), W, size)
     return _finish(y, b, x.dtype)
 
 
 def weight_gradient(node: Any, x: np.ndarray, gy: np.ndarray) -> Any:
     windows, maps = _windows(node, gy.shape[2:], node.W_shape), (to_nhwc(x), to_nhwc(gy))
-    gW = _best(winograd.weight_gradient, _weight_gradient, node, node.W_shape, windows, *maps)
+    gW = _best(Winograd.weight_gradient, _weight_gradient, node, node.W_shape, windows, *maps)
     return (memory.contiguous(gW, node.W_dtype),)
 
 
 def _best(tiled: Any, direct: Any, node: Any, W_shape: Any, windows: Windows, *inputs: Any) -> Any:
     """The result of Winograd's method where that pays and succeeds, and else of the direct one."""
-    if node.groups == 1 and winograd.pays(windows, len(inputs[0]), W_shape):
+    if node.groups == 1 and (method := winograd.choose(windows, len(inputs[0]), W_shape)):
         with np.errstate(all="ignore"):
-            result = tiled(windows, *inputs)
+            result = tiled(method, windows, *inputs)
         if result is not None:
             return result
     return direct(windows, node.groups, *inputs)

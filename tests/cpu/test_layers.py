@@ -55,6 +55,7 @@ def case(request, monkeypatch):
     monkeypatch.setattr(windows, "_MIN_BLOCK_WINDOWS", 1)
     monkeypatch.setattr(winograd, "_MIN_CHANNELS", 1)
     monkeypatch.setattr(winograd, "_MIN_WINDOWS", 1)
+    monkeypatch.setattr(winograd, "_LARGE", case.pick(winograd._SMALL, winograd._LARGE))
     monkeypatch.setattr(memory, "empty", filled_with_rubbish)
     return case
 
@@ -128,6 +129,13 @@ def test_convolution(case):
 
 
 @random_cases
+def test_3x3_convolution_in_tiles(case):
+    x, pad = case.maps(case.pick(1, 5), (6, 6)), case.pair(0, 2)
+    W = case.weights(case.pick(1, 3), x.shape[1], 3, 3)
+    assert_equals_stock(lambda x, W: F.convolution_2d(x, W, pad=pad), x, W)
+
+
+@random_cases
 def test_deconvolution(case):
     options, shape, smallest = draw_convolution(case)
     y, W = case.maps(shape[1] * options["groups"], smallest), case.weights(*shape)
@@ -148,13 +156,13 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_windows(case, value):
         assert_equals_stock(lambda x, W, f=function: f(x, W, pad=1), x, W, orders=[1])
 
 
-@pytest.mark.parametrize("channels", [64, 256])
-def test_winograd_is_taken_and_errs_by_a_few_roundings(channels):
+@pytest.mark.parametrize(("n", "channels"), [(4, 64), (4, 256), (2, 256)])
+def test_winograd_is_taken_and_errs_by_a_few_roundings(n, channels):
     random = np.random.RandomState(0)
-    x = np.maximum(random.randn(4, channels, 12, 12), 0).astype(np.float32)
+    x = np.maximum(random.randn(n, channels, 12, 12), 0).astype(np.float32)
     W = random.randn(channels, channels, 3, 3).astype(np.float32)
     axis = windows.Axis(12, 3, 1, 1)
-    assert winograd.pays(windows.Windows(axis, axis), len(x), W.shape)
+    assert winograd.choose(windows.Windows(axis, axis), len(x), W.shape)
 
     def convolve(x, W):
         return F.convolution_2d(x, W, pad=1)
@@ -213,6 +221,8 @@ def draw_normalization(case, channels):
     x = case.maps(channels, (2, 3))
     x += case.pick(0, 8)
     dtype = np.promote_types(case.dtype, case.weights_dtype)
+    if not memory.has_channels_last(x):  # Chainer's own code takes it, and would add in float16
+        dtype = np.promote_types(dtype, np.float32)
     return x, *(case.array(channels, dtype=dtype) for _ in range(2))
 
 
@@ -235,7 +245,8 @@ def test_fixed_batch_normalization(case):
     x, gamma, beta = draw_normalization(case, 4)
     arrays = x, gamma, beta, beta + 1, abs(gamma) + 0.5
     fixed = case.pick((), (3, 4), (1, 2, 3, 4))
-    assert_equals_stock(F.fixed_batch_normalization, *arrays, fixed=fixed, looser=3)
+    looser = 3 if case.dtype is np.float16 else 1  # the weights' gradients are Chainer's float16
+    assert_equals_stock(F.fixed_batch_normalization, *arrays, fixed=fixed, looser=looser)
 
 
 @random_cases
