@@ -356,12 +356,12 @@ def test_state_that_no_line_shows_is_seen_after_a_pass(script):
     ]
 
 
-def test_what_a_library_only_writes_is_no_state():
+def test_what_only_a_library_reads_is_guarded_and_no_state():
     model = L.Linear(4, 3).add_hook(chainer.link_hooks.SpectralNormalization())
     model(np.ones((1, 4), np.float32))
     check = Check(model, [], set())
     model(np.ones((1, 4), np.float32))
-    assert (check.needs_eager, check.changes()) == (None, [])
+    assert [change.is_state for change in check.changes()] == [False]
 
 
 def test_a_growing_list_of_variables_is_no_result(script):

@@ -22,7 +22,7 @@ class Change(NamedTuple):
     """A guard that has failed."""
 
     origin: Origin
-    is_state: bool  # false for a new attribute, and for a persistent, which all replicas share
+    is_state: bool  # false for a new attribute, a persistent, and what only a library reads
     may_bring_code: bool
 
 
@@ -125,7 +125,8 @@ class Check:
             may_bring_code = any(
                 id(item) not in known and not isinstance(item, DATA) for item in after
             )
-            is_state = origin.attribute not in self._persistent and origin.attribute[1] != KEYS
+            is_shared = origin.attribute in self._persistent
+            is_state = not (is_shared or origin.attribute[1] == KEYS or origin.place == LIBRARY)
             yield Change(origin, is_state, may_bring_code)
 
 
