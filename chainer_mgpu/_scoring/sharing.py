@@ -25,7 +25,7 @@ def describe_scoring(about: Mapping[str, Any] | None, dataset: Any) -> dict[str,
     """:func:`fit_to_share`, with a caution if the ``"model"`` was trained on some of the data."""
     facts = fit_to_share(about)
     if about and "model" in about and isinstance(dataset, Pictures):
-        trained = History.read(Path(str(about["model"])).parent).trained
+        trained = History.read(Path(str(about["model"])).parent).trained_in(str(_root(about)))
         if trained and (count := sum(mark in trained for mark in mark_pictures([dataset]))):
             facts["caution"] = (
                 f"The model was trained on {count:,} of these {len(dataset):,} pictures, so its "
@@ -37,15 +37,18 @@ def describe_scoring(about: Mapping[str, Any] | None, dataset: Any) -> dict[str,
 
 def picture_namer(dataset: Any, about: Mapping[str, Any] | None) -> Callable[[int], str]:
     """Gives each picture's path within the ``"data"`` of ``about``."""
-    root = Path(os.path.abspath(str((about or {}).get("data", "-"))))
-    if os.path.isfile(root):
-        root = root.parent
+    root = _root(about or {})
 
     def name_of(i: int) -> str:
         path = Path(dataset.path(i))
         return path.relative_to(root).as_posix() if root in path.parents else _last_parts(path, 2)
 
     return name_of
+
+
+def _root(about: Mapping[str, Any]) -> Path:
+    path = Path(os.path.abspath(str(about.get("data", "-"))))
+    return path.parent if os.path.isfile(path) else path
 
 
 def _last_parts(path: str | os.PathLike[str], count: int) -> str:

@@ -76,6 +76,13 @@ class History:
         """The marks of all that the weights have learned from."""
         return self.earlier.union(entry.mark for entry in self.train) - {""}
 
+    def trained_in(self, root: str) -> set[str]:
+        """:attr:`trained`. A list with no marks goes by its files, if ``root`` has them all."""
+        paths = [os.path.join(root, entry.name) for entry in self.train if not entry.mark]
+        if not all(map(os.path.isfile, paths)):
+            return self.trained
+        return self.trained.union(mark_files(paths)) - {""}
+
 
 def _entry(name: str, label: str, mark: str = "") -> Entry:
     return Entry(name, label, mark if name else label)

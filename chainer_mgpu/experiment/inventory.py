@@ -103,7 +103,7 @@ def open_to_score(
     if _made_side(dataset) == "val" and history.val:
         splits = _Splits(open_split("train"), dataset, _real_folder(data), history, History())
         dataset = splits.select(splits.val.rows, {}) if splits.val.rows else dataset
-    trained = history.trained
+    trained = history.trained_in(_real_folder(data))
     rows = [i for i, mark in enumerate(mark_pictures([dataset])) if mark not in trained]
     if 0 < len(rows) < len(dataset):  # with none left, the report says what its scores are worth
         note(

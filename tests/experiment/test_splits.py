@@ -107,6 +107,8 @@ def test_a_run_of_the_last_release_keeps_its_split_and_its_best_score(data, tmp_
         lists["val" if path in val else "train"].append(row)
     assert train_to(1, data, out) == 0
     (out / "examples.json").write_text(json.dumps(lists))
+    trained = {path.read_bytes() for path in set(data.rglob("*.png")) - val}
+    assert evaluate(out) == (sum(path.read_bytes() not in trained for path in val), None)
     mark = hashlib.blake2b(json.dumps(sorted(lists["val"])).encode(), digest_size=8).hexdigest()
     for iteration in (2, 3):
         assert train_to(iteration, data, out) == 0
