@@ -170,6 +170,14 @@ def test_the_second_of_two_trainers_goes_on(project, flags, steps):
     assert project.weights()[1:] == [alone(), alone([0.5] * 4)]
 
 
+def test_resume_takes_no_later_trainer_from_an_older_run(project):
+    project.write('for _ in range(2): train("result", float(sys.argv[1]))', stops="10")
+    project.run("script.py", "0.5")
+    project.run("script.py", "0.1", exit_code=130)
+    project.run("--resume", "script.py", "0.1")
+    assert project.weights()[2:] == [alone(), alone()]
+
+
 FOLDERS = {
     "named after the time": "out = f'runs/{time.time_ns()}'; os.makedirs(out)",
     "refused if it exists": (

@@ -59,6 +59,7 @@ class History:
         self._files = fingerprint.OpenedFiles(command.arguments)
         repeats = bool(going_on) and going_on[0] is self._visits[0]
         self._entropy = going_on[0].entropy if repeats else secrets.randbits(64)
+        self._run_id = secrets.randbits(64)
         self._setting_up = contextlib.ExitStack()
         if not command.per_device:  # whose ranks may rely on entropy to differ
             self._setting_up.enter_context(randomness.with_entropy(self._entropy))
@@ -77,6 +78,7 @@ class History:
         record = self._describe(trainer, place.folder)
         place.check_free()
         start = self._choose(place, record, trainer, snapshot)
+        record = record._replace(run_id=self._run_id)
         place.write(record)
         self._current = place, record
         self._visits[record.number : record.number + 1] = [
@@ -127,7 +129,12 @@ class History:
                 note(f"{place.folder} holds no checkpoint, so there is nothing to resume.")
             return Start(snapshot)
         saved = earlier.read()
-        obstacle = "" if self._command.resume else _find_obstacle(earlier, record)
+        obstacle = _find_obstacle(earlier, record)
+        if self._command.resume and (
+            record.number == 0 or earlier == given or saved is None or saved.run_id == self._run_id
+        ):  # a later trainer's checkpoints may be those of an older run
+            obstacle = ""
+            self._run_id = saved.run_id if saved else self._run_id
         if not obstacle:
             if earlier != place:
                 note(f"The run in {earlier.folder} goes on in {place.folder}, with its files.")

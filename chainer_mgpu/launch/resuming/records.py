@@ -23,6 +23,7 @@ class Record(NamedTuple):
         number: How many trainers the script had run before it.
         read, written: Digests of the files that the script had opened, by their paths.
         origin: The folder that ``--resume-from`` named.
+        run_id: The same for all trainers of one run, over all its starts.
     """
 
     number: int
@@ -31,6 +32,7 @@ class Record(NamedTuple):
     read: dict[str, str]
     written: dict[str, str]
     origin: str | None = None
+    run_id: int = 0
 
     def changed_since(self, earlier: Record) -> list[str]:
         """A file that the first start has written, such as a vocabulary, may now be read."""
