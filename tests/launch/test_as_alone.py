@@ -223,3 +223,35 @@ def test_a_chainer_1_model_stops_in_its_first_step_with_its_line(tmp_path):
     assert "script.py, line 8, is written for Chainer 1" in said
     assert "Delete train=" in said
     assert "Traceback" not in said
+
+
+@pytest.mark.parametrize(("flags", "n_children"), [([], 1), (["--workers", "thread"], 0)])
+def test_processes_are_tried_and_change_no_weight(flags, n_children, tmp_path):
+    body = """
+        import psutil
+        SCALE = 1
+
+        def loss(y, t):
+            return F.softmax_cross_entropy(y * np.float(SCALE), t)
+
+        def look(trainer):
+            global SCALE
+            if trainer.updater.iteration == 32:
+                SCALE = 2
+            counts.append(len(psutil.Process().children()))
+
+        vars(np).setdefault("float", float)
+        model, counts = L.Classifier(L.Linear(2, 2, initialW=np.eye(2)), loss), []
+        batches = SerialIterator(POINTS, 4, shuffle=False)
+        updater = training.StandardUpdater(batches, chainer.optimizers.SGD(0.5).setup(model))
+        trainer = training.Trainer(updater, (34, "iteration"), sys.argv[1])
+        trainer.extend(look)
+        trainer.run()
+        np.savez(sys.argv[1], W=model.predictor.W.array, counts=counts)
+    """
+    script = write_script(tmp_path, body)
+    start([sys.executable, script, "alone"], tmp_path)
+    start([*RUN, "--devices", "cpu,cpu", *flags, script, "ours"], tmp_path)
+    with np.load(tmp_path / "alone.npz") as alone, np.load(tmp_path / "ours.npz") as ours:
+        np.testing.assert_allclose(ours["W"], alone["W"], atol=1e-5)
+        assert ours["counts"][-1] == n_children
