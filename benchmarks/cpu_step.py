@@ -22,12 +22,14 @@ ONE_CORE = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_TH
 
 def serve(library, work, clock):
     step, now = getattr(workloads, f"{library}_step")(work), getattr(time, clock)
-    step()
+    seconds = 0
     for _ in sys.stdin:
-        step()  # refills the caches
+        if seconds < 0.5:
+            step()  # refills the caches, which only a short step notices
         start = now()
         step()
-        print(now() - start, flush=True)
+        seconds = now() - start
+        print(seconds, flush=True)
 
 
 def measure(contenders, work, seconds, clock):

@@ -4,7 +4,13 @@ import numpy as np
 import scaling_workloads
 
 # The batch's size and the pictures'. "conv" is the network of scaling.py.
-WORK = {"resnet18": (8, 224), "fine-tuning": (4, 192), "vgg": (32, 32), "conv": None}
+WORK = {
+    "resnet18": (32, 224),
+    "resnet18-8": (8, 224),
+    "fine-tuning": (4, 192),
+    "vgg": (32, 32),
+    "conv": None,
+}
 VGG_WIDTHS = (32, 64, 128)  # each has two 3x3 convolutions with BatchNorm, and max pooling
 N_CLASSES = 10
 
