@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 _MIN_BYTES = 1 << 18
-_MAX_IDLE_BYTES = 1 << 29
+_SPARE_BYTES = 1 << 28  # kept beyond the most that was in use at once, as sizes vary
+_MAX_IDLE_BYTES = 1 << 31
 
 # By id, oldest first. There is no lock, since the garbage collector may release a block at any
 # point: a block belongs to the thread that pops it.
@@ -36,18 +37,24 @@ def _take(n_bytes: int) -> np.ndarray:
     for key, block in reversed(_idle.copy().items()):  # the latest may still be in the cache
         if n_bytes <= len(block) <= n_bytes * 5 // 4 and _idle.pop(key, None) is not None:
             return block
+    _drop_oldest(min(n_bytes, _idle_bytes() - _SPARE_BYTES))
     return np.empty(n_bytes, np.uint8)
 
 
 def _release(block: np.ndarray) -> None:
     _idle[id(block)] = block
-    blocks = _idle.copy()
-    excess = sum(map(len, blocks.values())) - _MAX_IDLE_BYTES
-    for key, oldest in blocks.items():
-        if excess <= 0:
+    _drop_oldest(_idle_bytes() - _MAX_IDLE_BYTES)
+
+
+def _idle_bytes() -> int:
+    return sum(map(len, _idle.copy().values()))
+
+
+def _drop_oldest(n_bytes: int) -> None:
+    for key in _idle.copy():
+        if n_bytes <= 0:
             break
-        _idle.pop(key, None)
-        excess -= len(oldest)
+        n_bytes -= len(_idle.pop(key, b""))
 
 
 def to_nhwc(maps: np.ndarray) -> np.ndarray:

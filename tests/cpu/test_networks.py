@@ -140,6 +140,14 @@ def test_memory_serves_again_and_little_of_it_is_kept(monkeypatch):
     assert 4 << 20 <= sum(map(len, memory._idle.values())) <= 8 << 20
 
 
+def test_changing_sizes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(memory, "_idle", {})
+    monkeypatch.setattr(memory, "_SPARE_BYTES", 2 << 20)
+    for n in range(4, 65):
+        memory.empty((n << 16,), np.uint8)
+    assert sum(map(len, memory._idle.values())) <= (4 + 2) << 20
+
+
 @pytest.mark.parametrize(("channels", "ksize", "stride"), [(32, 3, 1), (16, 5, 1), (3, 7, 2)])
 def test_a_large_picture_needs_little_more_than_its_maps(monkeypatch, channels, ksize, stride):
     monkeypatch.setattr(memory, "_MAX_IDLE_BYTES", 0)
