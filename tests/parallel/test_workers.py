@@ -20,6 +20,7 @@ from .harness import (
     labelled,
     make_updater,
     train,
+    with_batchnorm,
 )
 
 SETTINGS = {"gain": 1.0}
@@ -200,6 +201,22 @@ def test_a_switch_to_processes_changes_no_bit(devices, started, tmp_path):
     expected, _ = train(case, devices, tmp_path, workers="thread")
     assert_close(train(case, devices, tmp_path)[0], expected, 0)
     assert len(started) == 1
+
+
+def test_processes_that_fill_a_card_give_way_and_change_no_bit(monkeypatch, tmp_path, capsys):
+    case = Case(with_batchnorm, n_steps=12, ours={"micro_batch": "auto"})
+    expected, _ = train(case, "cpu,cpu", tmp_path, workers="thread")
+    orders, send = [], connections.ProcessConnection.send
+
+    def send_until_full(connection, message):
+        orders.append(isinstance(message, connections.Order))
+        if sum(orders) == 7:
+            raise MemoryError
+        send(connection, message)
+
+    monkeypatch.setattr(connections.ProcessConnection, "send", send_until_full)
+    assert_close(train(case, "cpu,cpu", tmp_path)[0], expected, 0)
+    assert "go back from processes to threads" in capsys.readouterr().err
 
 
 def test_given_models_stay_in_threads(started):

@@ -14,9 +14,8 @@ from chainer.backend import Device
 
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu._runtime import messages, walker
-from chainer_mgpu.errors import InputError, MgpuError
+from chainer_mgpu.errors import MgpuError
 from chainer_mgpu.parallel.contained.check import DATA, Check
-from chainer_mgpu.parallel.failures import OutOfMemory
 from chainer_mgpu.parallel.replica.job import Job
 
 _FIRST_TIMED_STEP = 20  # a short run is over before it would pay to start processes
@@ -112,12 +111,12 @@ class ModeTrial:
             self._lags.append(time.perf_counter() - start)
 
     def falls_back(self, error: MgpuError) -> bool:
-        """Go back to threads if processes were our choice, and may be what ``error`` is about."""
-        is_suspect = self._is_timing or isinstance(error, InputError | OutOfMemory)
-        if self.may_fall_back and is_suspect:
-            self._stay_in_threads(f"a process has failed ({str(error).splitlines()[0]})", "")
-            return True
-        return False
+        """Go back to threads if processes were our choice. Any other fault then comes again."""
+        if not self.may_fall_back:
+            return False
+        first_line, _, _ = str(error).partition("\n")
+        self._stay_in_threads(f"a step with processes has failed ({first_line})", "")
+        return True
 
     @property
     def may_fall_back(self) -> bool:
