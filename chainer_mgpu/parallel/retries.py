@@ -69,7 +69,7 @@ class Retries:
             except MgpuError as error:
                 if rounds.have_ended:
                     raise
-                if self._calls_for_halving(error):
+                if isinstance(error, OutOfMemory) and self._may_halve:
                     shards = batch.divide(batch.examples, self.micro_batch)
                     self.micro_batch = _halved(shards, error, "training")
                 elif not self._supervisor.mode.falls_back(error):
@@ -90,17 +90,17 @@ class Retries:
             except NeedsInitialising:
                 self._initialise(job, parts)
             except MgpuError as error:
-                if self._calls_for_halving(error):
+                if isinstance(error, OutOfMemory) and self._may_halve:
                     self._evaluation_micro_batch = _halved(parts, error, "evaluation")
                 elif not self._supervisor.mode.falls_back(error):
                     raise
             gc.collect()
         raise InputError(_KEEPS_GROWING)
 
-    def _calls_for_halving(self, error: MgpuError) -> bool:
+    @property
+    def _may_halve(self) -> bool:
         """Processes need more memory, and trying them must not change the steps."""
-        is_in_processes = self._supervisor.mode.may_fall_back
-        return isinstance(error, OutOfMemory) and self.halves and not is_in_processes
+        return self.halves and not self._supervisor.mode.may_fall_back
 
     def _initialise(self, job: Job, shards: list[list[list[Any]]]) -> None:
         parts = [part for shard in shards for part in shard]

@@ -228,7 +228,7 @@ def _definitions(code: types.CodeType, filename: str) -> list[_Definition]:
 def _start(node: _Definition) -> tuple[str, int]:
     if isinstance(node, ast.Lambda):
         return "<lambda>", node.lineno
-    return node.name, min(part.lineno for part in [node, *node.decorator_list])
+    return node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])
 
 
 @functools.lru_cache(maxsize=32)
