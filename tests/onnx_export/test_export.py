@@ -144,6 +144,8 @@ def refusal(compute, tmp_path, x=None, **options):
         (lambda x: x + np.sin(x.array), "Add is given a value that forward computes outside"),
         (lambda x: x + 1e-9 * float(x.array.max()), "AddConstant is given a value"),
         (lambda x: F.where(x.array > 0, x, -x), "Where is given a value"),
+        (lambda x: F.where(x.array >= 0, x, -x), "Where is given a value"),
+        (lambda x: x * (x.array > 128), "Mul is given a value"),
         (lambda x: x[:, x.array[0].argsort()], "GetItem is given a value"),
         (lambda x: F.gaussian(x, x) + 1, "Gaussian cannot be exported"),
         (lambda x: x + np.random.rand(3), "Add is given a value"),

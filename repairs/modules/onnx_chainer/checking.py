@@ -46,13 +46,39 @@ class Sample(NamedTuple):
 def sample_other_values(model: chainer.Link, trace: Trace, args: Any) -> Sample:
     """Raises if the pass calls other functions than ``trace``, or with other constants."""
     other, sample = _run(model, args)
+    _require_same_calls(trace, other)
+    return sample
+
+
+def try_extreme_values(model: chainer.Link, trace: Trace) -> None:
+    """A mask such as ``x.array > 9`` may be the same for all values near the example's.
+
+    Only the calls are compared, as the model may give NaN for these values, or refuse them.
+    """
+    random = np.random.RandomState(0)
+
+    def draw(variable: Variable) -> Any:
+        if variable.dtype.kind != "f":
+            return variable
+        signs = np.resize([1, -1], variable.shape)
+        values = signs * 10 ** random.uniform(-2, 4, variable.shape)
+        return variable.device.send(np.asarray(values, variable.dtype))
+
+    try:
+        with np.errstate(all="ignore"):
+            other = Trace(model, map_values(draw, trace.args))
+    except Exception:
+        return
+    _require_same_calls(trace, other)
+
+
+def _require_same_calls(trace: Trace, other: Trace) -> None:
     for call, twin in _pairs(trace, other, ExportError):
         if not _are_equal(call.settings, twin.settings):
             raise call.error(_FROZEN)
         for ours, theirs in zip(call.inputs, twin.inputs, strict=True):
             if trace.is_constant(ours) and not _are_equal(ours.array, theirs.array):
                 raise call.error(_FROZEN)
-    return sample
 
 
 def sample_other_sizes(model: chainer.Link, trace: Trace, shapes: Sequence[Any]) -> list[Sample]:
@@ -159,17 +185,17 @@ def _other_values(
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (0, 0)
     if given.dtype.kind == "f":
         values = low + ((high - low) or 1) * random.uniform(0.05, 0.8, shape)
-    elif (
-        given.shape == shape == (high + 1,)
-        and low == 0 < high
-        and len(np.unique(given)) == len(given)
-    ):
-        values = np.roll(given, 1)  # a permutation stays one
+    elif shape == given.shape and given.ndim == 1 and _is_permutation(given):
+        values = np.roll(given, 1)
     else:
         values = random.randint(min(low, 0), max(high, 1) + 1, shape, np.int64)
         if given.dtype.kind == "i" and values.size > len(paddings):
             values.flat[-len(paddings) :] = paddings  # so that a mask of them changes
     return np.asarray(values, given.dtype)
+
+
+def _is_permutation(values: np.ndarray) -> bool:
+    return len(values) > 1 and sorted(values.tolist()) == list(range(len(values)))
 
 
 def _size_names(shape: Sequence[Any]) -> list[Any]:
@@ -197,9 +223,8 @@ def _broadcast_growing_constants(trace: Trace) -> None:
     """A constant that grows with a free size, such as an LSTM's first state, comes from one row."""
     users = {}
     for call in trace.calls:
-        users.update(
-            {id(value): (value, call) for value in call.inputs if trace.is_constant(value)}
-        )
+        for constant in filter(trace.is_constant, call.inputs):
+            users[id(constant)] = constant, call
     for constant, user in users.values():
         grows = [is_free(sizes) for sizes in trace.sizes(constant)]
         if not any(grows):

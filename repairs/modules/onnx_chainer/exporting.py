@@ -48,6 +48,8 @@ class Export:
         if self._check:
             other_args = checking.random_args(self.trace) if check is True else check
             self._samples.append(checking.sample_other_values(model, self.trace, other_args))
+        if self._check and check is True:
+            checking.try_extreme_values(model, self.trace)
         if self._shapes is not None:
             self._samples += checking.sample_other_sizes(model, self.trace, self._shapes)
 
