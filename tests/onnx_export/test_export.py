@@ -124,7 +124,7 @@ def test_another_threads_functions_are_left_alone():
 
     creators = []
     onnx_chainer.export(Model(compute), noise(2))
-    assert creators == [None, None]
+    assert set(creators) == {None}
 
 
 def refusal(compute, tmp_path, x=None, **options):

@@ -55,14 +55,13 @@ def try_extreme_values(model: chainer.Link, trace: Trace) -> None:
 
     Only the calls are compared, as the model may give NaN for these values, or refuse them.
     """
-    random = np.random.RandomState(0)
 
     def draw(variable: Variable) -> Any:
         if variable.dtype.kind != "f":
             return variable
-        signs = np.resize([1, -1], variable.shape)
-        values = signs * 10 ** random.uniform(-2, 4, variable.shape)
-        return variable.device.send(np.asarray(values, variable.dtype))
+        values = np.geomspace(1e4, 1e-2, variable.size, dtype=variable.dtype)
+        values[1::2] *= -1
+        return variable.device.send(values.reshape(variable.shape))
 
     try:
         with np.errstate(all="ignore"):
