@@ -81,6 +81,23 @@ def attribute_of_a_class():
     return Counting()
 
 
+def beside_objects_that_resist_a_scan():
+    class Message:
+        count = 0
+
+        def serialize(self):
+            return str(self.count)
+
+    chain = functools.reduce(lambda rest, _: types.SimpleNamespace(rest=rest), range(3000), None)
+    message = Message()
+
+    def slow_down(trainer):
+        message.count += bool(chain)
+        set_rate(trainer, message.count)
+
+    return slow_down
+
+
 def layers_that_take_turns():
     state = types.SimpleNamespace(layer=None)
 
@@ -96,7 +113,8 @@ def layers_that_take_turns():
     "make",
     [
         counter_in_a_closure, list_in_a_default, argument_of_a_partial, itertools_counter,
-        nested_objects, attribute_of_a_class, layers_that_take_turns,
+        nested_objects, attribute_of_a_class, beside_objects_that_resist_a_scan,
+        layers_that_take_turns,
     ],
 )  # fmt: skip
 def test_state_of_an_extension(tmp_path, make):

@@ -27,6 +27,7 @@ from chainer_mgpu.checkpoint.storage.values import SCALARS, NotPlain, digest
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _MOST_ITEMS = 1000  # of a container that is not plain; a longer one is marked as a whole
+_MOST_STEPS = 50  # of an address; what lies deeper is marked as a whole too
 _MOST_BYTES_OF_DATA = 256 << 20  # a larger value in a data set is not copied at every save
 _ever_changing = itertools.count()
 
@@ -81,18 +82,16 @@ class AttributeScan:
                 self._named(each.__globals__, *_names_in(each.__code__))
 
     def _links(self, model: chainer.Link, address: Address) -> None:
-        found = [pair for pair in model.namedlinks() if not address or self._is_new(pair[1])]
+        known = self._known.names
+        found = [pair for pair in model.namedlinks() if not address or id(pair[1]) not in known]
         self._seen.update(id(link) for _, link in found)
         for path, link in found:
             saved = {*link._params, *link._persistent}
             parts = [(name, part) for name, part in walker.parts(link) if name not in saved]
-            if id(link) in self._known.names:  # its variables are its recurrent state
+            if id(link) in known:  # its variables are its recurrent state
                 parts = [pair for pair in parts if type(pair[1]) is not chainer.Variable]
             self.holders[(*address, path)] = link
             self._parts(link, (*address, path), parts)
-
-    def _is_new(self, link: chainer.Link) -> bool:
-        return id(link) not in self._known.names
 
     def _parts(self, holder: Any, address: Address, parts: list[tuple[Any, Any]]) -> None:
         self._note_code(holder)
@@ -125,6 +124,10 @@ class AttributeScan:
                 is_unfit = is_too_large or self._has_ids_for_keys(value)
                 self.slots[address] = Slot(value, mark, "never" if is_unfit else "plain")
                 return
+        if len(address) > _MOST_STEPS:
+            mark = marks.mark_object(value, self._known.is_left_out)
+            self.slots[address] = Slot(value, mark, "never")
+            return
         self.slots[address] = Slot(value, self._mark(value), "never")
         if id(value) not in self._seen:
             self._seen.add(id(value))
@@ -161,16 +164,22 @@ class AttributeScan:
                 self._visit(value.order_sampler, (*address, "order_sampler"))
         else:
             is_stock = isinstance(value, (chainer.Link, chainer.Optimizer))
-            if is_stock or (hasattr(type(value), "serialize") and scope.has_own_serialize(value)):
-                self._record(value, address)
-                if not scope.needs_scan(value):
-                    return
+            has_own = hasattr(type(value), "serialize") and scope.has_own_serialize(value)
+            is_recorded = (is_stock or has_own) and self._record(value, address)
+            if is_recorded and not scope.needs_scan(value):
+                return
             if self._known.is_open(value) and not isinstance(value, enum.Enum):
                 self.attributes(value, address)
 
-    def _record(self, value: Any, address: Address) -> None:
-        mark = marks.mark_object(own_values(value, self._known), self._known.is_left_out)
+    def _record(self, value: Any, address: Address) -> bool:
+        """False if its ``serialize`` is another library's idea of that word, or is not ready."""
+        try:
+            values = own_values(value, self._known)
+        except Exception:
+            return False
+        mark = marks.mark_object(values, self._known.is_left_out)
         self.slots[address] = Slot(value, mark, "serialize")
+        return True
 
     def _is_left_out(self, value: Any, address: Address) -> bool:
         if isinstance(value, type) and self._known.is_users(value.__module__):

@@ -14,6 +14,9 @@ import numpy as np
 from chainer_mgpu.checkpoint.state.serializers import ARRAYS
 from chainer_mgpu.checkpoint.storage.values import NotPlain, digest, freeze, to_host
 
+_NUMBERS = (*ARRAYS, np.generic)
+_MOST_BYTES_COPIED = 1 << 12  # for a small array, a copy is quicker than a view
+
 
 def mark_plain(value: Any) -> tuple[str, int]:
     """The mark of plain data, and about how many bytes it has. Raises ``NotPlain``."""
@@ -48,10 +51,12 @@ class _Marker(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is str:
             return NotImplemented
-        if isinstance(value, (*ARRAYS, np.generic)) and not value.dtype.hasobject:
-            if not isinstance(value.base, np.memmap | mmap.mmap):  # a file keeps its own content
+        if isinstance(value, _NUMBERS) and not value.dtype.hasobject:
+            if value.nbytes <= _MOST_BYTES_COPIED:
+                self.write(to_host(value, copy=False).tobytes())
+            elif not isinstance(value.base, np.memmap | mmap.mmap):  # a file keeps its own content
                 self.write(np.ascontiguousarray(to_host(value, copy=False)).reshape(-1).view("u1"))
-            return str, (value.dtype.str, value.shape)
+            return str, (value.dtype.kind, *value.shape)
         try:
             return str, (digest(freeze(value, copy=False)),)
         except NotPlain:

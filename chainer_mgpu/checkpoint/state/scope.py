@@ -17,7 +17,8 @@ from chainer_mgpu._runtime import module_settings
 
 _NO_STATE = (
     type, types.ModuleType, io.IOBase, logging.Logger, training.Trainer, training.Updater,
-    chainer.backend.Device, chainer.Reporter, extensions.snapshot_writers.Writer,
+    chainer.backend.Device, chainer.Reporter, chainer.FunctionNode,
+    extensions.snapshot_writers.Writer,
 )  # fmt: skip
 # Their objects keep their whole state in attributes, as the user's do.
 _OPEN_PACKAGES = ("chainer", "chainercv", "chainer_mgpu", "argparse", "types")
