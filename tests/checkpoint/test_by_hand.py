@@ -66,7 +66,8 @@ def edit(trainer):
     net = optimizer_of(trainer).target.predictor
     optimizer_of(trainer).lr = 0.3
     net.dropout = 0.5
-    net.out.W.array[...] = 0.25
+    with chainer.using_device(net.device):
+        net.out.W.array[...] = 0.25
     net.hidden.disable_update()
 
 
@@ -84,7 +85,7 @@ def test_edits_after_ctrl_c_hold_when_the_same_trainer_runs_on(tmp_path, where):
     trainer = interrupted(script, tmp_path)
     edit(trainer)
     np.random.rand()  # as other cells do
-    checkpointer_of(trainer).maybe_load(trainer)
+    checkpointer_of(trainer).maybe_load(trainer, **RATE)
     trainer.run()
     assert_same(trainer, edited_at_5(script).run(tmp_path / "straight"))
     again = script.run(tmp_path, seed=1)  # the edits are in the checkpoint

@@ -200,6 +200,8 @@ class TrainerState:
         """
         extras = saved.extras
         assert extras is not None
+        if is_in_memory:  # a shift must not work out a rate that has been set by hand
+            self.script_wins = [name for name in self.script_wins if "." in name]
         with self.all_or_nothing(saved) as undo:
             for kind, here in (("optimizers", self.optimizers), ("iterators", self.iterators)):
                 if extras[kind].keys() != here.keys():
