@@ -112,7 +112,7 @@ class Run:
         if args.mixed_precision:
             chainer.global_config.dtype = chainer.mixed16
             if any(device.xp is np for device in self.devices):
-                warn("--mixed-precision is for GPUs. On the CPU it is many times slower.", 2)
+                warn("--mixed-precision is for GPUs. On the CPU it is slower than float32.", 2)
 
     def generate_data(self, write: Callable[[Path], object], what: str) -> Path:
         """Has ``write`` fill a folder inside ``--out``, once, and says that ``what`` is used."""
