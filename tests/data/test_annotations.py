@@ -86,6 +86,11 @@ def test_code_pages_are_told_apart(encoding, text):
     ]
 
 
+def test_the_machines_own_code_page_is_tried(monkeypatch):
+    monkeypatch.setattr("locale.getencoding", lambda: "cp1251", raising=False)
+    assert decode("кошка\nсобака\n".encode("cp1251"), "file", lambda _: None) == "кошка\nсобака\n"
+
+
 @pytest.mark.parametrize(
     "content",
     [
