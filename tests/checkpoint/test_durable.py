@@ -358,7 +358,8 @@ class TestHeldOpen:
         monkeypatch.setattr(files, "RETRY_SECONDS", 0.2)
         with pytest.raises(RunError, match=r"iter_6.*holds the file open"):
             Script().run(tmp_path, save_every=3, keep=1)
-        held[0].close()
+        for file in held:  # one for each attempt
+            file.close()
         assert_same(Script().run(tmp_path, seed=1), Script().run_without_checkpointer(tmp_path))
         assert not list(tmp_path.glob("*.partial"))
 
