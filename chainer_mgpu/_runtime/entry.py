@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from chainer_mgpu._runtime.messages import note, report_failure
@@ -29,7 +30,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode most of Unicode
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    with warnings.catch_warnings():
+    with having_streams(), warnings.catch_warnings():
         _shorten_our_warnings()
         try:
             return command() or 0
@@ -44,9 +45,23 @@ def run_command(command: Callable[[], int | None]) -> int:
             _drop_undeliverable_output()
 
 
+@contextlib.contextmanager
+def having_streams() -> Iterator[None]:
+    """Under pythonw.exe they are None, which tables and progress bars cannot write to."""
+    with contextlib.ExitStack() as stack:
+        for name in ("stdout", "stderr"):
+            if getattr(sys, name) is None:
+                nowhere = stack.enter_context(
+                    open(os.devnull, "w", encoding="utf-8", errors="replace")
+                )
+                stack.callback(setattr, sys, name, None)
+                setattr(sys, name, nowhere)
+        yield
+
+
 def _drop_undeliverable_output() -> None:
     """Python would try again as it exits, complain, and replace the exit code."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):  # pythonw.exe has neither
+    for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:

@@ -21,6 +21,7 @@ from chainer.backends import cuda
 from tqdm import tqdm
 
 from chainer_mgpu._runtime import messages
+from chainer_mgpu._runtime.entry import having_streams
 from chainer_mgpu.errors import InputError, MgpuError
 from chainer_mgpu.experiment.flags.command import ArgumentParser
 from chainer_mgpu.experiment.flags.remembering import flag_of, spell
@@ -145,6 +146,7 @@ def _restoring_the_process() -> Iterator[None]:
         stack.callback(cuda.set_max_workspace_size, cuda.get_max_workspace_size())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        stack.enter_context(having_streams())
         stack.callback(setattr, sys, "stdout", sys.stdout)
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         # Progress bars would leave a thread and, for their lock, a process.

@@ -170,3 +170,11 @@ def test_training_with_no_console_and_a_clock_in_1970(pictures, tmp_path):
         assert train_to(3, pictures, tmp_path / "out") == 130
         assert train_to(3, pictures, tmp_path / "out") == 0
     events.assert_whole(tmp_path / "out", 3)
+
+
+def test_a_call_with_no_console_leaves_the_streams_as_they_were(pictures, tmp_path):
+    options = {"model": "cnn", "size": 16, "devices": "cpu", "workers": 0, "iteration": 1}
+    with mock.patch.multiple(sys, stdout=None, stderr=None):
+        mgpu.Classifier.train(pictures, out=tmp_path / "out", **options).evaluate()
+        assert (sys.stdout, sys.stderr) == (None, None)
+    assert saved_iterations(tmp_path / "out") == [1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import io
 import os
 import sys
 import time
@@ -16,10 +15,6 @@ from tqdm import tqdm
 from chainer_mgpu._runtime.messages import tell
 
 _STEPS_TO_AVERAGE = 100
-
-
-class _Bar(tqdm):
-    monitor_interval = 0  # its thread would outlive the run
 
 
 class Progress(training.Extension):
@@ -45,7 +40,6 @@ class Progress(training.Extension):
         self._first_iteration = 0
         self._times: collections.deque[float] = collections.deque(maxlen=_STEPS_TO_AVERAGE)
         self._bar: Any = None
-        self._output: Any = None
 
     def initialize(self, trainer: training.Trainer) -> None:
         tell(self._introduction())
@@ -54,12 +48,11 @@ class Progress(training.Extension):
             return
         print("\n" + self._format({name: name for name in self._columns}), flush=True)
         self._times.append(time.perf_counter())
-        self._output = sys.stdout or io.StringIO()  # pythonw.exe has none
-        self._bar = _Bar(
+        self._bar = tqdm(
             total=self._length,
             initial=trainer.updater.iteration,
             bar_format="{percentage:3.0f}% |{bar}| {n}/{total}{postfix}",
-            file=self._output,
+            file=sys.stdout,
             # In a file, the last two columns say the same. A launcher may pipe to a terminal.
             disable=False if os.environ.get("TTY_COMPATIBLE") == "1" else None,
             leave=False,
@@ -85,8 +78,7 @@ class Progress(training.Extension):
         if log and log[-1]["iteration"] == iteration:
             row = {key: f"{value:.4g}" for key, value in log[-1].items()}
             row.update(epoch=str(log[-1]["epoch"]), iteration=str(iteration))
-            line = self._format({**row, self._speed_column: speed, "time left": left})
-            _Bar.write(line, self._output)
+            tqdm.write(self._format({**row, self._speed_column: speed, "time left": left}))
 
     def finalize(self) -> None:
         if self._bar is not None:
