@@ -14,16 +14,14 @@ _FEWEST_NAMESAKES_KEPT = 9  # frames of many videos, which are asked for again
 class ImageIndex:
     """Look-ups ignore case and the extension. Each returns every image that fits."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: list[str]) -> None:
         self._by_path: dict[str, list[str]] = collections.defaultdict(list)
         self._by_name: dict[str, list[str]] = collections.defaultdict(list)
         self._namesakes: dict[str, dict[str, set[str]]] = {}
-
-    def add(self, image: str) -> None:
-        path = bare_key(image)
-        self._by_path[path].append(image)
-        self._by_name[path.rpartition("/")[2]].append(image)
-        self._namesakes.clear()
+        for image in images:
+            path = bare_key(image)
+            self._by_path[path].append(image)
+            self._by_name[path.rpartition("/")[2]].append(image)
 
     def has_name(self, name: str) -> bool:
         return bare_key(name) in self._by_name

@@ -53,7 +53,6 @@ class Tree:
         self.others: list[str] = []
         self.skipped: list[str] = []
         self._folders: list[str] = []
-        self._index = ImageIndex()
         self._folder_names: set[str] = set()  # of the folders under the root that hold images
         self._split_folders: frozenset[str] = frozenset()
         self._labelled_folders: dict[str, set[str]] = collections.defaultdict(set)  # by extension
@@ -71,6 +70,11 @@ class Tree:
         for path in filter(self.has_stem, self.files(".xml", ".txt", ".json")):
             self._labelled_folders[extension(path)].update(_homes(posixpath.dirname(path)))
 
+    @functools.cached_property
+    def _index(self) -> ImageIndex:
+        """Class folders never need it."""
+        return ImageIndex(self.images)
+
     def _skip(self, folder: str, why: str) -> None:
         self.skipped.append(folder)
         self.problems.note(why, kind="results")
@@ -85,9 +89,8 @@ class Tree:
             images = sorted(set(images).difference(drawings))
             for drawing in drawings:
                 self._note_drawing(drawing)
-        for image in images:
-            self._index.add(image)
         if images:
+            vars(self).pop("_index", None)
             self._folder_names.update(path_key(self.relative(images[0])).split("/")[-2:-1])
             self._split_folders |= self.tags(images[0])
         self.images += images
