@@ -18,7 +18,9 @@ REPAIRS = (
         "The hooks below belong to a thread, as the rest of chainer.config does.",
         "chainer/__init__.py",
         r"global_config\._will_recompute = False\n",
-        r"\g<0>global_config._initialize_hook = None\nglobal_config._batch_norm_hook = None\n",
+        r"\g<0>global_config._initialize_hook = None\n"
+        r"global_config._batch_norm_hook = None\n"
+        r"global_config._scalar_hook = None\n",
     ),
     Repair(
         "Every replica would draw a lazy parameter's values for itself.",
@@ -33,8 +35,9 @@ REPAIRS = (
         "chainer/links/normalization/batch_normalization.py",
         r"(?m)^(?=            avg_mean = self\.avg_mean\n)",
         "            hook = chainer.config._batch_norm_hook\n"
-        "            if hook is not None:\n"
-        "                return hook(self, x, gamma, beta, decay)\n\n",
+        "            ret = hook and hook(self, x, gamma, beta, decay)\n"
+        "            if ret is not None:\n"
+        "                return ret\n\n",
     ),
     Repair(
         "Gradients are handed over only when backward ends, too late to send them while it runs.",

@@ -5,7 +5,7 @@ Those that concern cuDNN are in ``cudnn.py``.
 
 from __future__ import annotations
 
-from repairs import cpu, cudnn, export, launch, resuming, step
+from repairs import cpu, cudnn, divisors, export, launch, resuming, step
 from repairs.kinds import Module, Repair
 
 
@@ -214,6 +214,7 @@ REPAIRS = (
     ),
     # The step
     *step.REPAIRS,
+    *divisors.REPAIRS,
     *launch.REPAIRS,
     # Resuming
     *resuming.REPAIRS,

@@ -10,6 +10,7 @@ import chainer.functions as F
 import numpy as np
 
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel.divisors import divide
 
 
 def balancing_weights(labels: Sequence[int], n_class: int) -> np.ndarray:
@@ -22,8 +23,7 @@ def balancing_weights(labels: Sequence[int], n_class: int) -> np.ndarray:
 class WeightedClassifier(chainer.Chain):
     """``L.Classifier`` with a weight for each class. It reports ``loss`` and ``accuracy``.
 
-    Both are means weighted by the examples' classes. Give the updater ``shard_weight=
-    model.shard_weight``: a mean of the shards' means would not be one device's loss.
+    Both are means weighted by the examples' classes.
 
     Args:
         predictor: Gives ``(B, n_class)`` logits.
@@ -55,8 +55,9 @@ class WeightedClassifier(chainer.Chain):
             weight = self.xp.ones(len(label), np.float32)
         else:
             weight = self.xp.asarray(self.class_weight, np.float32)[label]
-        weight /= weight.sum()
-        loss = F.sum(losses * weight)
-        accuracy = (weight * (logits.array.argmax(axis=1) == label)).sum()
+        total = weight.sum()
+        loss = divide(F.sum(losses * weight), total, least=0)
+        hits = F.sum(weight * (logits.array.argmax(axis=1) == label))
+        accuracy = divide(hits, total, least=0)
         chainer.report({"loss": loss, "accuracy": accuracy}, self)
         return loss

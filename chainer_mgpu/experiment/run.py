@@ -98,7 +98,7 @@ class Run:
             "workers": args.workers.replicas,
             "shares": args.shares,
             "micro_batch": args.micro_batch,
-            "sync_batchnorm": args.sync_batchnorm,
+            "sync_batchnorm": "auto" if args.sync_batchnorm is None else args.sync_batchnorm,
             "overlap": args.overlap,
             "check": not getattr(args, "no_check", False),
             "comm": self.comm,

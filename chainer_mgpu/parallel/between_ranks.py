@@ -15,7 +15,7 @@ from chainer_mgpu.parallel.exchange.buckets import HostBuckets, Layout
 from chainer_mgpu.parallel.exchange.first_weights import agree_on_weights
 from chainer_mgpu.parallel.model.members import Members, specs_of
 from chainer_mgpu.parallel.model.watcher import Watcher
-from chainer_mgpu.parallel.replica.sync_batchnorm import Position, SyncBatchNorm
+from chainer_mgpu.parallel.replica.sync_batchnorm import SECOND_DERIVATIVE, Position, SyncBatchNorm
 
 
 class RankExchange:
@@ -87,7 +87,9 @@ def normalise_over_ranks(
     ranks = Ranks(comm)
 
     def add_up(position: Position, values: np.ndarray) -> np.ndarray:
+        if position == SECOND_DERIVATIVE:
+            raise InputError("BatchNorm over all ranks has no second derivative. Use Chainer's.")
         return np.asarray(np.sum(ranks.gather(f"BatchNorm in {position[0]}", values), axis=0))
 
-    with chainer.using_config("_batch_norm_hook", SyncBatchNorm([link], add_up).normalise):
+    with chainer.using_config("_batch_norm_hook", SyncBatchNorm([link], add_up, False).normalise):
         return chainer.links.BatchNormalization.forward(link, x, finetune=finetune)

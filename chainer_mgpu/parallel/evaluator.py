@@ -1,10 +1,11 @@
-"""``Evaluator``: Chainer's, on every device and weighted by example."""
+"""``Evaluator``: Chainer's, on every device."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,23 +22,31 @@ from chainer_mgpu.parallel.epochs import has_no_examples
 from chainer_mgpu.parallel.model import closures
 from chainer_mgpu.parallel.options import Loss
 from chainer_mgpu.parallel.replica import reports
-from chainer_mgpu.parallel.replica.job import Job, Outcome
+from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.replicas import Replicas
 from chainer_mgpu.parallel.sharding import ShardWeight
+from chainer_mgpu.parallel.step import Accepted
+from chainer_mgpu.parallel.weighting import Weighting
 
 
 class Evaluator(training.extensions.Evaluator):
-    """Takes the arguments of Chainer's ``Evaluator``. A short last batch counts for what it is.
+    """Takes the arguments of Chainer's ``Evaluator``, and gives each batch the values that it does.
+
+    A value that is a mean over the examples becomes the mean over all of them, so a short last
+    batch counts for what it is. Any other becomes the mean over the batches, as in Chainer.
 
     Args:
         devices: Where to evaluate. By default, on the replicas of the trainer's updater; without
             those, on ``device``, or else where ``target`` is.
-        shard_weight: What a shard's reported values were divided by; its length by default.
-        reduction: With ``"summed_loss"``, a value with ``loss`` in its name is added up over each
-            batch, and averaged over the batches. By default, as the trainer's updater has it.
+        shard_weight: What a shard's reported values were divided by. It is taken on trust, and
+            weighs the batches too.
+        reduction: With ``"summed_loss"``, a value with ``loss`` in its name is taken for a sum
+            where the probe does not tell. By default, as the trainer's updater has it.
         comm: An mpi4py communicator. Each rank evaluates its own iterator, and all get the
             values for the union.
     """
+
+    _weighs_batches = True  # under ``run`` they count alike, as in the script's own evaluator
 
     def __init__(
         self,
@@ -82,12 +91,16 @@ class Evaluator(training.extensions.Evaluator):
         replicas = self._finder.find(self._targets["main"])
         if len(replicas.devices) > 1:
             closures.refuse_named_model(func, replicas.model, "eval_func")
-        loss = Loss(func, self.converter, reduction=self._reduction or "mean")
-        own = []
-        for outcomes in self._sweep(replicas, Job("forward", func, self.converter)):
-            own.append([report for outcome in outcomes for report in outcome.reports])
+        reduction = "summed_loss" if self._reduction == "summed_loss" else "mean"
+        loss = Loss(func, self.converter, self._shard_weight, reduction)
+        job = Job("forward", func, self.converter)
+        own = [(found.sums.reports, found.known) for found in self._sweep(replicas, job, loss)]
         batches = list(itertools.chain(*self._ranks.gather("an evaluation", own)))
-        return _means(batches, loss)
+        weighting = None
+        if self._shard_weight is None:
+            rules = self._ranks.gather("an evaluation", replicas.stepper.ways.weighting(job, loss))
+            weighting = next((found for found in rules if found.rules), None)
+        return _means(batches, loss, weighting, self._weighs_batches)
 
     def map_examples(self, func: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
         """For subclasses whose metric is no mean: one pass of ``func`` over all examples.
@@ -97,8 +110,8 @@ class Evaluator(training.extensions.Evaluator):
         """
         job = Job("map", func, target=self._targets["main"])
         items: list[Any] = []
-        for outcomes in self._sweep(self._finder.find(self._targets["main"]), job):
-            for outcome in outcomes:
+        for found in self._sweep(self._finder.find(self._targets["main"]), job, None):
+            for outcome in found.sums.outcomes:
                 items += itertools.chain(*outcome.results)
         return list(itertools.chain(*self._ranks.gather("an evaluation", items)))
 
@@ -106,7 +119,7 @@ class Evaluator(training.extensions.Evaluator):
         self._finder.close()
         super().finalize()
 
-    def _sweep(self, replicas: Replicas, job: Job) -> Iterator[list[Outcome]]:
+    def _sweep(self, replicas: Replicas, job: Job, loss: Loss | None) -> Iterator[Accepted]:
         iterator = self._iterators["main"]
         if self.eval_hook:
             self.eval_hook(self)
@@ -122,24 +135,39 @@ class Evaluator(training.extensions.Evaluator):
                 stack.callback(bar.close)
             for i, batch in enumerate(iterator):
                 with chainer.using_config("train", False), chainer.no_backprop_mode():
-                    outcomes = replicas.stepper.infer(job, batch, self._shard_weight, i > 0)
-                yield outcomes
+                    found = replicas.stepper.infer(job, batch, loss, i > 0)
+                yield found
                 if bar:
                     bar.update()
 
 
-def _means(batches: list[list[reports.Report]], loss: Loss) -> dict[str, Any]:
-    summary = chainer.DictSummary()
-    has_weight = any(report.weight for report in itertools.chain(*batches))
-    for batch in batches:
-        for key, value in reports.merge(batch, loss.adds_up).items():
+def _means(
+    batches: list[tuple[list[reports.Report], dict[str, float]]],
+    loss: Loss,
+    weighting: Weighting | None,
+    weighs_batches: bool,
+) -> dict[str, Any]:
+    passes = [report for batch, _ in batches for report in batch]
+    has_weight = any(report.weight for report in passes)
+    plain, weighted = chainer.DictSummary(), chainer.DictSummary()
+    for batch, known in batches:
+        for key, value in reports.merge(batch, loss.adds_up, known).items():
+            plain.add({key: value})
             reporting = [report for report in batch if key in report.values]
             weight = sum(r.weight if has_weight else r.n_examples for r in reporting)
-            if isinstance(value, tuple) or loss.adds_up(key):
-                summary.add({key: value})
-            elif weight:
-                summary.add({key: (value, weight)})
-    return dict(summary.compute_mean())
+            if weight and not (isinstance(value, tuple) or loss.adds_up(key)):
+                weighted.add({key: (value, weight)})
+    means = dict(plain.compute_mean())
+    if not weighs_batches:
+        return means
+    if weighting is None:
+        return means | dict(weighted.compute_mean())
+    of_all = weighting.merge(passes)
+    for key, value in weighted.compute_mean().items():
+        is_mean = math.isclose(value, of_all.values.get(key, math.nan), rel_tol=1e-5)
+        if is_mean and key not in of_all.doubts.values():
+            means[key] = value
+    return means
 
 
 class _ReplicaFinder:

@@ -12,6 +12,7 @@ from chainer.backend import Device
 from chainer.backends import cuda
 
 from chainer_mgpu._cuda.devices import describe
+from chainer_mgpu._runtime import messages
 from chainer_mgpu.errors import DivergenceError, InputError, MgpuError, RunError
 
 _LAUNCH_TIMEOUT = 702  # the same number in CUDA's runtime and driver interfaces
@@ -51,6 +52,41 @@ class LateGradient(Retry):
     """A function's own backward pass added to a gradient that was already on its way."""
 
 
+class NotExact(Retry):
+    """The passes over the parts of the batch do not give one device's result.
+
+    The message is the cause as a clause, and then a sentence that says what would mend it.
+    """
+
+    @classmethod
+    def after(cls, error: Exception) -> NotExact:
+        text = messages.shorten(" ".join(f"{type(error).__name__}: {error}".split()), 200)
+        return cls(
+            f"forward fails on a part of the batch ({text}). To divide the step, let it take any "
+            "number of examples, with or without labels."
+        )
+
+
+class WritesWeights(NotExact):
+    """Forward sets weights or persistents from the whole batch, which it may do only once."""
+
+
+class UnequalReport(NotExact):
+    """A reported value cannot be merged, though the loss may be."""
+
+
+class LoneValue(NotExact):
+    """A BatchNorm that is not synchronised would take its statistics from one value."""
+
+
+class TooMuchForOneDevice(Retry):
+    """The pass over the whole batch has failed."""
+
+
+class CannotSynchronise(Retry):
+    """The BatchNorm layers cannot take their statistics from all devices."""
+
+
 class RetriedElsewhere(Retry):
     """Another rank takes the step again."""
 
@@ -78,12 +114,14 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, location: Location) -> Failure:
         if isinstance(error, Retry):
-            return cls(type(error), "")
+            return cls(type(error), str(error))
         kind, text = _explain(error)
         return cls(kind, f"{location}{text}", location, error.__traceback__)
 
     def as_text(self) -> Failure:
         """With the traceback inside the message, for another process."""
+        if issubclass(self.kind, Retry):
+            return self
         frames = "".join(traceback.format_tb(self.frames))
         message = f"{self.message}\nIn the replica's process:\n{frames}".rstrip()
         return Failure(self.kind, message, self.location)

@@ -22,7 +22,7 @@ class Options:
     workers: str
     shares: Sequence[float] | None
     micro_batch: int | str | None
-    sync_batchnorm: bool
+    sync_batchnorm: bool | str
     overlap: bool
     check: bool
 
@@ -34,7 +34,9 @@ class Options:
                 f"micro_batch={self.micro_batch!r}: use the most examples that a device may take "
                 'at once, such as 8, or "auto".'
             )
-        if self.sync_batchnorm and self.micro_batch is not None:
+        if self.sync_batchnorm not in (True, False, "auto"):
+            raise InputError(f'sync_batchnorm={self.sync_batchnorm!r}: use True, False or "auto".')
+        if self.sync_batchnorm not in (False, "auto") and self.micro_batch is not None:
             raise InputError(
                 "sync_batchnorm needs the whole batch on the devices at once, and micro_batch "
                 "keeps most of it off them. Leave out one of the two."
@@ -56,6 +58,7 @@ class Loss:
     scale: float | None = None
     counts: Collection[str] = ()  # reported keys to add up rather than average
     input_device: Device | None = None  # None: the replica's own
+    is_scale_dynamic: bool = False
 
     def __post_init__(self) -> None:
         if self.reduction not in ("mean", "summed_loss", "sum"):
@@ -71,8 +74,13 @@ class Loss:
     def is_summed(self) -> bool:
         return self.reduction == "summed_loss"
 
+    @property
+    def is_stated(self) -> bool:
+        """Whether the user has said how the shards' losses add up."""
+        return self.shard_weight is not None or self.reduction != "mean"
+
     def adds_up(self, key: str) -> bool:
-        """Whether the whole batch's value of a reported key is the sum of the shards'."""
+        """Whether a reported key is taken for a sum, where the probe does not tell."""
         return key in self.counts or (self.is_summed and "loss" in key.rpartition("/")[2])
 
 

@@ -35,8 +35,10 @@ class Replicas:
         micro_batch: The most examples in one forward pass on a device, or ``"auto"`` to halve
             that number whenever a device runs out of memory.
         sync_batchnorm: Normalise by the statistics of the whole batch instead of the shard.
+            ``"auto"`` does so if a shard has fewer than 16 examples.
         overlap: Exchange weights and gradients while forward and backward run.
-        check: Measure at the first step whether the loss adds up over shards, and warn if not.
+        check: False skips the probe for a loss that has a ``shard_weight`` or a ``reduction``. Any
+            other loss needs the probe, and gets it.
         comm: An mpi4py communicator. A step's batch is then the union of all ranks' batches.
 
     Attributes:
@@ -54,7 +56,7 @@ class Replicas:
         workers: str = "auto",
         shares: Sequence[float] | None = None,
         micro_batch: int | str | None = None,
-        sync_batchnorm: bool = False,
+        sync_batchnorm: bool | str = "auto",
         overlap: bool = True,
         check: bool = True,
         comm: Communicator | None = None,
@@ -94,9 +96,10 @@ class Replicas:
             loss_func: The model (the default), one of its links or methods, or a
                 ``functools.partial`` that holds it.
             converter: Called as ``converter(shard, device)`` on each replica.
-            shard_weight: Takes a shard's examples and returns what its loss was divided by.
-            reduction: ``"mean"`` for a loss that is a mean over examples. ``"summed_loss"`` for one
-                that is a sum; reported values with ``loss`` in their names are then added too.
+            shard_weight: Takes a shard's examples and returns what its loss was divided by. That
+                is then taken on trust; without it, the divisors are read from the loss's graph.
+            reduction: ``"mean"`` gives one device's step for any loss. ``"summed_loss"`` states
+                that the loss is a sum over the examples.
                 ``"sum"`` adds the gradients of the shards' means, as Chainer's ``ParallelUpdater``.
             loss_scale: Backward runs at this scale. The gradients come back unscaled, and hold
                 infinities or NaN after an overflow.
@@ -111,7 +114,7 @@ class Replicas:
         Each call gets a shard, or one micro-batch of it, in the batch's order. ``func`` runs under
         the caller's ``chainer.config``, and should return data on the host.
         """
-        outcomes = self.stepper.infer(Job("map", func, target=self.model), batch)
+        outcomes = self.stepper.infer(Job("map", func, target=self.model), batch).sums.outcomes
         return [result for outcome in outcomes for result in outcome.results]
 
     def timing(self, phase: str) -> contextlib.AbstractContextManager[None]:
@@ -119,7 +122,7 @@ class Replicas:
         return self.stepper.timing(phase)
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        """Save or load the seed, the step count, the micro-batch size and recurrent state.
+        """Save or load the seeds, the step count, how steps are divided, and recurrent state.
 
         Every key is optional on load.
         """

@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
     examples: Any  # a list, or ``Stacked``
     weight: float  # what their loss was divided by
-    factor: float = 0.0  # the gradient that backward starts from
+    factor: float | tuple[float, ...] = 0.0  # backward starts from it, or from one for each term
 
 
 def check_shares(shares: Sequence[float] | None, n_devices: int) -> tuple[float, ...] | None:
@@ -109,6 +109,15 @@ def cut(shard: list[Any], micro_batch: int | None) -> list[list[Any]]:
 
 def weigh(parts: list[list[Any]], shard_weight: ShardWeight | None) -> list[Piece]:
     return [Piece(part, _weigh(part, shard_weight or len)) for part in parts]
+
+
+def copied(value: Any) -> Any:
+    """Examples with arrays of their own, for a converter or a forward that edits them in place."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return value.copy("K") if type(value) is np.ndarray else value
 
 
 def total_weight(pieces: Sequence[Piece]) -> float:

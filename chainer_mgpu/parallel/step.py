@@ -1,11 +1,11 @@
-"""One step, from a batch to its gradient on the user's model. ``retries`` wraps it."""
+"""One step, from a batch to its gradient on the user's model. ``retries`` and ``ways`` wrap it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import chainer
 import numpy as np
@@ -18,11 +18,19 @@ from chainer_mgpu.parallel.exchange.rounds import Rounds
 from chainer_mgpu.parallel.options import Loss
 from chainer_mgpu.parallel.replica import reports
 from chainer_mgpu.parallel.replica.job import Job, Outcome
+from chainer_mgpu.parallel.replica.terms import LOSS
 from chainer_mgpu.parallel.workers.attempt import Attempt, Sums
-from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
 
 Peek = Callable[[], list[Any] | None]  # the next step's examples, if they are known yet
+
+
+class Accepted(NamedTuple):
+    """An attempt that stands."""
+
+    sums: Sums
+    known: dict[str, float]  # the whole batch's loss and reported values, where rules give them
+    divisor: float = 1.0  # of the summed gradients, besides the loss scale
 
 
 @dataclass
@@ -40,38 +48,45 @@ def take_step(
     batch: Batch,
     micro_batch: int | None,
     peek: Peek | None,
-) -> StepResult:
+) -> Sums:
     shards = batch.shard(micro_batch)
     with supervisor.running(job, batch.examples) as group:
         attempt = Attempt(group, job, shards, rounds)  # weights travel while forward runs
         outcomes = attempt.compute()  # gradients travel while backward runs
         supervisor.mode.after_passes(supervisor.device)
-        if peek is not None and group.stages_inputs(job):
+        if peek is not None and group.stages_inputs(job) and not job.skips_backward:
             group.stage_ahead(batch.divide(peek() or [], micro_batch))
-        sums = attempt.reduce(outcomes)
-        result = _assign(group, sums, batch.loss)
-        observation = _report(group, sums, batch.loss)
-    if not math.isfinite(result.loss):
-        supervisor.restore_persistents()
-        raise _diverged(sums.outcomes, group.ranks.rank)
+        return attempt.reduce(outcomes)
+
+
+def finish_step(accepted: Accepted, loss: Loss, may_skip: bool) -> StepResult:
+    """Assign the gradients and report. ``may_skip``: a loss that is not finite is no error."""
+    sums, known, _ = accepted
+    group = sums.group
+    value = known[LOSS] if LOSS in known else reports.whole_loss(sums.reports, loss.is_summed)
+    result = StepResult(value, seconds=sums.seconds)
+    with group.pool.working():
+        _assign(accepted, loss, result)
+        observation = group.first.take_merged(reports.merge(sums.reports, loss.adds_up, known))
+    if not math.isfinite(value):
+        group.first.persistents.restore()
+        if not may_skip:
+            raise _diverged(sums.outcomes, group.ranks.rank)
+        result.is_finite = False
     chainer.report(observation)
     return result
 
 
-def _assign(group: Group, sums: Sums, loss: Loss) -> StepResult:
-    result = StepResult(reports.whole_loss(sums.reports, loss.is_summed), seconds=sums.seconds)
+def _assign(accepted: Accepted, loss: Loss, result: StepResult) -> None:
+    sums, first = accepted.sums, accepted.sums.group.first
     if sums.flats is None:  # one forward pass on one device has left the gradients in place
-        return result
+        return
+    if loss.scale is not None or accepted.divisor != 1:
+        gradients.divide(sums.flats, accepted.divisor * (loss.scale or 1))
     if loss.scale is not None:
-        result.is_finite = gradients.unscale(sums.flats, loss.scale, group.first.device)
+        result.is_finite = gradients.are_finite(sums.flats, first.device)
     has_gradient = np.any([outcome.has_gradient for outcome in sums.outcomes], axis=0)
-    members = group.first.members
-    result.wide_gradients = gradients.assign(members, group.layout, sums.flats, has_gradient)
-    return result
-
-
-def _report(group: Group, sums: Sums, loss: Loss) -> dict[str, Any]:
-    return group.first.take_merged(reports.merge(sums.reports, loss.adds_up))
+    result.wide_gradients = gradients.assign(first.members, first.layout, sums.flats, has_gradient)
 
 
 def _diverged(outcomes: list[Outcome], own_rank: int) -> DivergenceError:

@@ -1,10 +1,12 @@
-"""All that lasts from step to step. ``Replicas``, the updater and the evaluator work through it."""
+"""The seeds, choices and workers of a run, behind ``Replicas``, the updater and the evaluator."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import dataclasses
+import functools
+import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -20,16 +22,20 @@ from chainer_mgpu._runtime.power import keep_full_speed
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu._runtime.serializing import optional
-from chainer_mgpu.parallel import first_step_check, sharding
+from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel import sharding
 from chainer_mgpu.parallel.batch import Batch
 from chainer_mgpu.parallel.model import closures, recurrent
 from chainer_mgpu.parallel.options import Loss, Options
 from chainer_mgpu.parallel.replica import randomness
-from chainer_mgpu.parallel.replica.job import Job, Outcome
+from chainer_mgpu.parallel.replica.job import Job
+from chainer_mgpu.parallel.replica.models_generators import ModelsGenerators
 from chainer_mgpu.parallel.retries import Retries
-from chainer_mgpu.parallel.sharding import ShardWeight
-from chainer_mgpu.parallel.step import Peek, StepResult
+from chainer_mgpu.parallel.step import Accepted, Peek, StepResult, finish_step
+from chainer_mgpu.parallel.ways import ONE_DEVICE, Ways
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
+
+_MOST_SKIPPED_STEPS = 10  # in a row. More are a divergence, and no bad batches.
 
 
 class Stepper:
@@ -53,13 +59,15 @@ class Stepper:
         self.n_calls = 0
         self._n_inferences = 0  # since the last step
         self._retries = Retries(self.supervisor, options, ranks)
+        self.ways = Ways(self.supervisor, options, ranks)
         self._forget_gpu_seed = randomness.seed_unseeded_gpu(options.devices[0], self.seed)
         self._overlaps = _can_overlap(options, ranks)
         self._seconds: dict[str, float] | None = None  # take_seconds turns the timing on
         self._accepted_func: object = None
-        self._checked_losses: set[object] = set()
-        self._has_warned_of_ssd = False
-        self.supervisor.watch()  # moves the model
+        self._n_skipped = 0  # steps in a row whose loss was not finite
+        links = self.supervisor.watch().members.links  # which moves the model
+        own_seed = ModelsGenerators(links).state_seed()
+        self._models_seed = self.seed if own_seed is None else own_seed
         self.supervisor.agree_on_weights()
 
     def step(self, batch: Sequence[Any], loss: Loss, peek: Peek | None = None) -> StepResult:
@@ -73,45 +81,50 @@ class Stepper:
             loss.func,
             converter,
             seed=derive_seed(self.seed, self.n_steps, self.ranks.rank),
-            sync_batchnorm=self.options.sync_batchnorm and self.is_split,
+            models_seed=self._seed_for_models_generators(),
             overlap=self._overlaps,
             is_scaled=loss.scale is not None,
             timed=self._seconds is not None,
             input_device=loss.input_device,
         )
-        whole = Batch(examples, loss, self.options, self.ranks)
+        whole = Batch(examples, loss, self.options, self.ranks, self._retries.micro_batch)
+        if not whole.sizes:
+            raise InputError("The batch is empty. Give the iterator at least one example.")
         self.supervisor.mode.begin_step()
-        result = self._retries.step(job, whole, peek)
+        accepted = self.ways.take(job, whole, functools.partial(self._retries.step, peek=peek))
+        may_skip = loss.is_scale_dynamic and self._n_skipped < _MOST_SKIPPED_STEPS
+        result = finish_step(accepted, loss, may_skip)
+        self._n_skipped = 0 if math.isfinite(result.loss) else self._n_skipped + 1
         self.n_steps += 1
         self._n_inferences = 0
         self._record(time.perf_counter() - start, result.seconds)
-        self._check_once(job, whole)
         return result
 
     def infer(
-        self,
-        job: Job,
-        batch: Sequence[Any],
-        shard_weight: ShardWeight | None = None,
-        same_weights: bool = False,
-    ) -> list[Outcome]:
-        """Run a job with no gradient. ``same_weights``: nothing changed since the last one."""
+        self, job: Job, batch: Sequence[Any], loss: Loss | None = None, same_weights: bool = False
+    ) -> Accepted:
+        """Run a job with no gradient. ``same_weights``: nothing changed since the last one.
+
+        With a ``loss``, what it reports is made to equal one device's values.
+        """
         self._n_inferences += 1
         examples, converter = sharding.as_examples(batch, job.converter)
-        seed = derive_seed(self.seed, self.n_steps, self.ranks.rank, self._n_inferences)
-        job = dataclasses.replace(job, seed=seed, converter=converter)
-        shards = sharding.split(examples, self.options.shares_or_even)
-        return self._retries.infer(job, shards, shard_weight, same_weights)
+        job = dataclasses.replace(
+            job,
+            seed=derive_seed(self.seed, self.n_steps, self.ranks.rank, self._n_inferences),
+            models_seed=self._seed_for_models_generators(self._n_inferences),
+            converter=converter,
+        )
+        size = self._retries.evaluation_micro_batch
+        whole = Batch(examples, loss or Loss(job.func, _nothing), self.options, Ranks(), size)
+        run = functools.partial(self._retries.infer, same_weights=same_weights)
+        return self.ways.take(job, whole, run) if loss else Accepted(run(job, whole), {})
 
     def accept(self, loss: Loss) -> None:
-        """Refuse, or warn of, a loss that is seen to be wrong before any work."""
+        """Refuse a loss that is seen to be wrong before any work."""
         if len(self.options.devices) > 1 and loss.func is not self._accepted_func:
             closures.refuse_named_model(loss.func, self.model)
-        is_new = loss.func is not self._accepted_func
         self._accepted_func = loss.func
-        is_by_examples = loss.shard_weight is None and loss.reduction == "mean"
-        if is_new and is_by_examples and self._is_divided and not self._has_warned_of_ssd:
-            self._has_warned_of_ssd = _warn_of_ssd(self.model)
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -128,6 +141,8 @@ class Stepper:
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self.seed = int(optional(serializer, "seed", self.seed))
         self.n_steps = int(optional(serializer, "n_steps", self.n_steps))
+        self._models_seed = int(optional(serializer, "models_seed", self._models_seed))
+        self.ways.serialize(serializer)
         retries = self._retries
         chosen = retries.micro_batch if retries.halves else None
         chosen = int(optional(serializer, "micro_batch", chosen or 0))
@@ -149,12 +164,14 @@ class Stepper:
             supervisor.close()
             self._forget_gpu_seed()
 
-    @property
-    def _is_divided(self) -> bool:
-        return self.is_split or self.options.micro_batch is not None
+    def _seed_for_models_generators(self, *keys: int) -> int | None:
+        if not self.is_split:
+            return None
+        return derive_seed(self._models_seed, self.n_steps, self.ranks.rank, *keys)
 
     def _record(self, seconds: float, by_replica: list[dict[str, float]]) -> None:
-        self.supervisor.mode.record(seconds)
+        if self.ways.last != ONE_DEVICE:  # processes would only rest
+            self.supervisor.mode.record(seconds)
         if self._seconds is None:
             return
         for index, phases in enumerate(by_replica):
@@ -162,18 +179,6 @@ class Stepper:
                 self._seconds[f"{phase}/{index}"] += phases.get(phase, 0.0)
         slowest = max(sum(phases.values()) for phases in by_replica)
         self._seconds["reduce"] += max(seconds - slowest, 0.0)
-
-    def _check_once(self, job: Job, batch: Batch) -> None:
-        """After the gradient and before its use: lazy links are set up, and a piece has fitted."""
-        micro_batch = self._retries.micro_batch
-        if not self.options.check or self.ranks.rank or not (self.is_split or micro_batch):
-            return
-        kind = closures.kind_of(job.func)
-        if kind in self._checked_losses or batch.loss.reduction == "sum" or self._has_warned_of_ssd:
-            return
-        self._checked_losses.add(kind)
-        members, device = self.supervisor.watch().members, self.supervisor.device
-        first_step_check.warn_if_unequal(members, device, job, batch, micro_batch)
 
 
 def _prepare(devices: list[Device]) -> None:
@@ -193,23 +198,8 @@ def _prepare(devices: list[Device]) -> None:
 def _can_overlap(options: Options, ranks: Ranks) -> bool:
     if not options.overlap or ranks.size == 1:
         return options.overlap
-    if options.sync_batchnorm:  # two threads cannot share the channel of BatchNorm's sums
-        return False
     mpi = sys.modules.get("mpi4py.MPI")  # the exchange thread calls it
     return mpi is None or mpi.Query_thread() >= mpi.THREAD_SERIALIZED
-
-
-def _warn_of_ssd(model: chainer.Link) -> bool:
-    ssd = sys.modules.get("chainercv.links.model.ssd")
-    if not ssd or not any(isinstance(link, ssd.SSD) for link in model.links()):
-        return False
-    messages.warn(
-        "The model holds an SSD, whose loss is divided by the number of positive boxes, not of "
-        "images, so the step will differ from one device's. Add "
-        "shard_weight=chainer_mgpu.detection.count_positives.",
-        stacklevel=4,
-    )
-    return True
 
 
 def _nothing(model: chainer.Link, examples: list[Any]) -> None:

@@ -83,7 +83,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         workers: str = "auto",
         shares: Sequence[float] | None = None,
         micro_batch: int | str | None = None,
-        sync_batchnorm: bool = False,
+        sync_batchnorm: bool | str = "auto",
         overlap: bool = True,
         check: bool = True,
         comm: Communicator | None = None,
@@ -173,6 +173,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
             optimizer._loss_scale,
             self._counted_keys(),
             self._input_device,
+            optimizer._loss_scaling_is_dynamic,
         )
         main, peek = self._iterators["main"], None
         # Asked of the class: a wrapper that passes attributes on may edit the batch.

@@ -36,7 +36,7 @@ def test_class_weights_on_several_devices_equal_stock_chainer_on_one(options):
 
     iterator = chainer.iterators.SerialIterator(list(zip(X, LABELS, strict=True)), 7, shuffle=False)
     optimizer = chainer.optimizers.SGD(1.0).setup(model)
-    updater = mgpu.ParallelUpdater(iterator, optimizer, shard_weight=model.shard_weight, **options)
+    updater = mgpu.ParallelUpdater(iterator, optimizer, **options)
     reporter, seen = chainer.Reporter(), {}
     reporter.add_observer("main", model)
     with reporter.scope(seen):
@@ -49,7 +49,7 @@ def test_class_weights_on_several_devices_equal_stock_chainer_on_one(options):
     assert float(getattr(seen["main/loss"], "array", seen["main/loss"])) == pytest.approx(
         loss.array, rel=1e-5
     )
-    assert float(seen["main/accuracy"]) == pytest.approx(accuracy, abs=1e-6)
+    assert seen["main/accuracy"].item() == pytest.approx(accuracy, abs=1e-6)
 
 
 @pytest.mark.parametrize("weights", [[1, 0], [1, -1], [1, np.nan]])

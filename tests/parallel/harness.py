@@ -21,6 +21,7 @@ def gpus(spec):
     return pytest.param(spec, marks=pytest.mark.gpu(max(map(int, spec.split(","))) + 1))
 
 
+UNPROBED = {"shard_weight": len, "check": False}  # forward is called by the steps alone
 TWO = ["cpu,cpu", gpus("1,0")]
 
 
@@ -86,6 +87,7 @@ class Case:
     shared: Callable = nothing  # model -> arguments of both updaters
     ours: dict = dataclasses.field(default_factory=dict)
     tolerance: float = 2e-5
+    way: str | None = "divided loss"  # of the last step; None: any
 
 
 def host(value):
@@ -133,6 +135,8 @@ def train(case, devices, out, stock=False, **options):
     trainer.extend(record)
     with chainer.using_device(first if stock else CpuDevice()):
         trainer.run(show_loop_exception_msg=False)
+    if not stock and case.way and (len(updater.replicas.devices) > 1 or case.way != "one device"):
+        assert updater.replicas.stepper.ways.last == case.way
     return state_of(model), log
 
 

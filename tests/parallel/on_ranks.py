@@ -1,6 +1,7 @@
 """What test_mpi.py runs under mpiexec: ``python -m tests.parallel.on_ranks JOB DEVICES OUT``."""
 
 import copy
+import functools
 import os
 import signal
 import sys
@@ -21,7 +22,9 @@ from chainer_mgpu.parallel.exchange import buckets
 
 from .cases import Branching, one_outlier
 from .harness import Net, assert_close, host, labelled, make_updater, state_of, with_batchnorm
+from .test_any_loss import Model, examples
 from .test_overlap import InBackward
+from .test_ways import MeanOfChosen
 
 buckets.BUCKET_BYTES = 64  # so that the exchange overlaps backward
 comm = mgpu.mpi.world()
@@ -108,6 +111,16 @@ def equal():
     own_loop()
     retry_on_one_rank()
     missing_comm()
+    any_loss()
+
+
+def any_loss():
+    mine = examples(comm.rank, 4, 0.25)
+    for names in (["stated count"], ["count with all", "ignored labels"], ["mean", "pairs"]):
+        assert_equals_one_device(functools.partial(Model, names), mine, 4 - comm.rank, 4)
+    assert_equals_one_device(with_batchnorm, labelled()[9 * comm.rank :], 4, 2)
+    chosen = [(x, np.int32(i < 4 or comm.rank == 0)) for i, (x, _) in enumerate(labelled())]
+    assert_equals_one_device(MeanOfChosen, chosen, 4, 3)
 
 
 def own_loop():
@@ -186,16 +199,15 @@ def resumable():
     checkpointer.maybe_load(trainer)
     trainer.extend(checkpointer, trigger=(2, "iteration"))
     trainer.extend(training.extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
-    steps = []
+    first_step = updater.iteration + 1
 
     def die(trainer):
-        steps.append(updater.iteration)
         if comm.rank == 1 and str(updater.iteration) == os.environ.get("DIE_AT"):
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
     trainer.extend(die)
     trainer.run()
-    np.savez(os.path.join(out, f"final{comm.rank}.npz"), first_step=steps[0], **state_of(model))
+    np.savez(os.path.join(out, f"final{comm.rank}.npz"), first_step=first_step, **state_of(model))
 
 
 globals()[job]()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from chainer_mgpu import MgpuWarning
+from chainer_mgpu._cuda import memory
 from chainer_mgpu.parallel.exchange import buckets
 from chainer_mgpu.parallel.update import fused
 
@@ -40,7 +41,10 @@ def test_bytes_and_copies(devices, n_layers):
     model, n = deep(n_layers), len(devices.split(","))
     counters = warm_counters(make_updater(model, devices, BATCH)).values()
     total = {key: sum(device[key] for device in counters) for key in next(iter(counters))}
-    batch_bytes, loss_bytes = sum(x.nbytes + t.nbytes for x, t in BATCH), n * 2 * 8  # and accuracy
+    batch_bytes, loss_bytes = (
+        sum(x.nbytes + t.nbytes for x, t in BATCH),
+        n * 3 * 4,
+    )  # accuracy, count
     moved = total["h2d_pinned_bytes"] + total["d2h_pinned_bytes"]
     assert moved == (2 * n + 1) * 4 * model.count_params() + batch_bytes + loss_bytes
     assert total["h2d_pinned_copies"] + total["d2h_pinned_copies"] == 5 * n + 1
@@ -92,27 +96,32 @@ def test_memory_above_standard_updater(micro_batch, is_fused, allowed, monkeypat
     if not is_fused:
         monkeypatch.setattr(fused, "_MAX_GPU_ELEMENTS", 0)
 
-    def pool_bytes(updater, gpus):
-        for _ in range(5):
-            updater.update()
+    def pool_bytes(gpus):
         held = []
         for gpu in gpus:
             with cupy.cuda.Device(gpu):
-                held.append(pools.total_bytes())  # the pool never shrinks, so this is its peak
-        updater.finalize()
-        return held
+                held.append(cupy.get_default_memory_pool().total_bytes())
+        return np.array(held)
 
-    pools = cupy.cuda.MemoryPool()
-    cupy.cuda.set_allocator(pools.malloc)
-    try:
-        iterator = chainer.iterators.SerialIterator(BATCH, 4)
+    def peak_bytes(make, gpus):
+        memory.release([chainer.get_device(gpu) for gpu in gpus])
+        before, updater = pool_bytes(gpus), make()
+        for _ in range(5):
+            updater.update()
+        peak = pool_bytes(gpus) - before  # the pool shrinks only after the probe
+        updater.finalize()
+        return peak
+
+    def stock_updater():
         optimizer = chainer.optimizers.MomentumSGD().setup(Large())
-        (stock,) = pool_bytes(chainer.training.StandardUpdater(iterator, optimizer, device=2), [2])
+        iterator = chainer.iterators.SerialIterator(BATCH, 4)
+        return chainer.training.StandardUpdater(iterator, optimizer, device=2)
+
+    def our_updater():
         optimizer = chainer.optimizers.MomentumSGD()
-        updater = make_updater(Large(), "0,1", BATCH, 8, optimizer, micro_batch=micro_batch)
-        ours = pool_bytes(updater, [0, 1])
-    finally:
-        cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+        return make_updater(Large(), "0,1", BATCH, 8, optimizer, micro_batch=micro_batch)
+
+    (stock,), ours = peak_bytes(stock_updater, [2]), peak_bytes(our_updater, [0, 1])
     assert max(ours) - stock <= allowed * 4 * Large().count_params()
 
 

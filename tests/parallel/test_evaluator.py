@@ -1,4 +1,5 @@
 import chainer
+import chainer.functions as F
 import chainer.links as L
 import numpy as np
 import pytest
@@ -35,6 +36,39 @@ def test_evaluates_the_newest_weights_on_every_device(devices, shares_the_target
     with chainer.using_config("train", False), chainer.using_device(model.device):
         expected = host(model(*concat_examples(data, model.device)))
     assert trainer.observation["validation/main/loss"] == pytest.approx(expected, 1e-5)
+
+
+class Scoring(Net):
+    def forward(self, x, t):
+        y, target = self.predict(x), x[:, :3] * 3
+        values = {
+            "ignoring": F.softmax_cross_entropy(y, t, ignore_label=0) + 1,
+            "masked": F.sum(y[:, 0] * (t > 0)) / max(int((t > 0).sum()), 1),
+            "rmse": F.sqrt(F.mean_squared_error(y, target)),
+            "total": F.sum(abs(y)),
+            "width": x.shape[1],
+        }
+        if self.has_r2:
+            values["r2"] = F.r2_score(y, target)
+        chainer.report({"mean": F.mean(y), **values}, self)
+
+
+@pytest.mark.parametrize("devices", ["cpu", *TWO])
+@pytest.mark.parametrize("has_r2", [False, True])
+def test_scores_that_are_no_mean_are_chainers_own(has_r2, devices, capsys):
+    model = Scoring()
+    model.has_r2 = has_r2
+    data = [(x, t if i > 8 else np.int32(1)) for i, (x, t) in enumerate(labelled())]
+    expected = training.extensions.Evaluator(once(data, 9), model)()
+    expected["main/mean"] = model.predict(concat_examples(data)[0]).array.mean()
+    evaluator = mgpu.Evaluator(once(data, 9), model, devices=devices)
+    for _ in range(2):
+        assert evaluator() == pytest.approx(expected, 1e-4)
+    said = capsys.readouterr().err
+    if has_r2 and "," in devices:
+        assert said.count('on one device, since the reported value "main/r2" is no sum') == 1
+    else:
+        assert said == ""
 
 
 def describe_examples(link, shard):

@@ -17,6 +17,7 @@ import chainer_mgpu as mgpu
 
 from .harness import (
     TWO,
+    UNPROBED,
     Net,
     assert_close,
     labelled,
@@ -84,7 +85,7 @@ class Faulty(Net):
 def test_an_exception_on_one_replica_ends_the_others(devices, workers, phase, replica):
     model = Faulty(phase, 3 - replica)
     before = state_of(model)
-    updater = make_updater(model, devices, batch_size=5, workers=workers)
+    updater = make_updater(model, devices, batch_size=5, workers=workers, **UNPROBED)
     where = "CPU" if "cpu" in devices else f"GPU {devices.split(',')[replica]}"
     with pytest.raises(mgpu.RunError, match=f"Replica {replica} on {where}.*boom") as caught:
         updater.update()
@@ -96,7 +97,9 @@ def test_an_exception_on_one_replica_ends_the_others(devices, workers, phase, re
 
 @pytest.mark.windows
 def test_a_dead_process_is_named():
-    updater = make_updater(Faulty("exit", 2), "cpu,cpu", batch_size=5, workers="process")
+    updater = make_updater(
+        Faulty("exit", 2), "cpu,cpu", batch_size=5, workers="process", **UNPROBED
+    )
     with pytest.raises(mgpu.RunError, match=r"(?s)replica 1 on CPU.*exit code 3"):
         updater.update()
 
@@ -104,7 +107,7 @@ def test_a_dead_process_is_named():
 @pytest.mark.windows
 @pytest.mark.parametrize("size", [2, 3])
 def test_ctrl_c_ends_the_step(size):
-    updater = make_updater(Faulty("interrupt", size), "cpu,cpu", batch_size=5)
+    updater = make_updater(Faulty("interrupt", size), "cpu,cpu", batch_size=5, **UNPROBED)
     with pytest.raises(KeyboardInterrupt):
         updater.update()
 
@@ -130,7 +133,7 @@ def test_a_loss_that_is_not_finite_reaches_neither_weights_nor_statistics(device
     model, data = with_batchnorm(), labelled(8)
     data[7][0][0] = np.nan
     before = state_of(model)
-    updater = make_updater(model, devices, data)
+    updater = make_updater(model, devices, data, sync_batchnorm=False)
     with pytest.raises(mgpu.RunError, match=r"Replica 1 on .*the loss is nan.*learning rate"):
         updater.update()
     updater.finalize()
@@ -251,6 +254,7 @@ def test_auto_keeps_its_choice_across_a_save_and_forgets_the_failed_pass(capsys)
         np.random.seed(0)
         model = with_batchnorm()
         model.room = 2
+        options["sync_batchnorm"] = False
         return make_updater(
             model, "cpu,cpu", loss_func=functools.partial(needs_room, model), **options
         )
@@ -264,7 +268,7 @@ def test_auto_keeps_its_choice_across_a_save_and_forgets_the_failed_pass(capsys)
     saved.save(auto)
     chainer.serializers.NpzDeserializer(saved.target).load(resumed)
     resumed.update()
-    assert capsys.readouterr().err == ""
+    assert "memory" not in capsys.readouterr().err
     resumed.replicas.model.room = 0
     with pytest.raises(mgpu.RunError, match="one example at a time"):
         resumed.update()

@@ -15,6 +15,7 @@ from chainer_mgpu.parallel.exchange import reducer, staging
 from .cases import CASES
 from .harness import (
     TWO,
+    UNPROBED,
     Case,
     Net,
     assert_close,
@@ -104,8 +105,10 @@ def first_sum(monkeypatch):
 def test_a_bucket_is_added_up_before_backward_ends(overlap, first_sum):
     seen = []
     model = acting_in_backward(lambda n: seen.append(first_sum.wait(30 if overlap else 0)))
-    with mgpu.Replicas(model, "cpu,cpu", overlap=overlap, check=False) as replicas:
-        replicas.backward(labelled(5))
+    with mgpu.Replicas(
+        model, "cpu,cpu", overlap=overlap, check=False, sync_batchnorm=False
+    ) as replicas:
+        replicas.backward(labelled(5), shard_weight=len)
     assert seen == [overlap, overlap]
 
 
@@ -120,7 +123,7 @@ def test_a_failure_with_buckets_in_flight_changes_nothing(devices, workers, repl
     threads = set(threading.enumerate())
     model = acting_in_backward(fail)
     before = state_of(model)
-    updater = make_updater(model, devices, batch_size=5, workers=workers)
+    updater = make_updater(model, devices, batch_size=5, workers=workers, **UNPROBED)
     with pytest.raises(mgpu.RunError, match="boom") as caught:
         updater.update()
     assert caught.value.location.replica == replica
@@ -138,7 +141,8 @@ def test_a_card_that_fills_up_with_buckets_in_flight_takes_the_step_again(device
     def train_with(micro_batch):
         np.random.seed(0)
         model = acting_in_backward(fill)
-        updater = make_updater(model, devices, batch_size=7, micro_batch=micro_batch)
+        options = {"micro_batch": micro_batch, "sync_batchnorm": False, **UNPROBED}
+        updater = make_updater(model, devices, batch_size=7, **options)
         for _ in range(2):
             updater.update()
         updater.finalize()

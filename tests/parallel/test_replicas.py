@@ -96,7 +96,7 @@ def test_replicas_are_made_once_and_run_at_the_same_time_on_their_devices(device
 
     with mgpu.Replicas(Spy(), devices, check=False) as replicas:
         for _ in range(3):
-            replicas.backward(labelled())
+            replicas.backward(labelled(), shard_weight=len)
     expected = [-1, -1] if "cpu" in devices else [0, 1]
     assert sorted(current for *_, current in seen) == expected
 
@@ -130,7 +130,7 @@ def test_running_statistics_come_from_all_shards(devices, by_micro_batch):
     devices, size = (devices.split(",")[0], 3) if by_micro_batch else (devices, None)
     model = L.Classifier(L.BatchNormalization(2, decay=0.5))
     rows = [0, 2, 4, 10, 20]  # shards of three and two, with unbiased variances 4 and 50
-    with mgpu.Replicas(model, devices, micro_batch=size) as replicas:
+    with mgpu.Replicas(model, devices, micro_batch=size, sync_batchnorm=False) as replicas:
         replicas.backward([(np.full(2, x, np.float32), np.int32(0)) for x in rows])
     np.testing.assert_allclose(host(model.predictor.avg_mean), 0.5 * 7.2, 1e-5)
     np.testing.assert_allclose(host(model.predictor.avg_var), 0.5 + 0.5 * (2.4 + 20), 1e-5)
@@ -155,9 +155,9 @@ class BranchWithBatchNorm(Net):
 )
 @pytest.mark.parametrize("devices", TWO)
 def test_what_cannot_be_synchronised_is_refused(model, message, devices):
-    replicas = mgpu.Replicas(model(), devices, sync_batchnorm=True)
+    replicas = mgpu.Replicas(model(), devices, sync_batchnorm=True, check=False)
     with pytest.raises(mgpu.InputError, match=message):
-        replicas.backward(labelled(5))
+        replicas.backward(labelled(5), shard_weight=len)
 
 
 class Recurrent(chainer.Chain):
@@ -299,24 +299,6 @@ def test_cpu_replicas_divide_the_blas_threads():
         available = blas_threads(None, None)
         assert replicas.map(blas_threads, range(2)) == [max(available // 2, 1)] * 2
         assert blas_threads(None, None) == available
-
-
-def test_ssd_without_shard_weight_warns_once():
-    from chainercv.links.model.ssd import SSD
-
-    model = Net()
-    with model.init_scope():
-        model.ssd = SSD(
-            type("Extractor", (chainer.Link,), {"grids": (1,)})(),
-            type("Multibox", (chainer.Link,), {"aspect_ratios": ((2,),)})(),
-            (8,),
-            (2, 4),
-        )
-    with pytest.warns(mgpu.MgpuWarning, match="count_positives") as caught:
-        updater = make_updater(model, "cpu,cpu")
-        updater.update()
-    updater.finalize()
-    assert len(caught) == 1
 
 
 @pytest.mark.gpu(2)

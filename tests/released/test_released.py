@@ -28,7 +28,10 @@ from tests.released import runs, surface
 
 RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0")]
 LATEST = RELEASES[-1]
-NEW_DEFAULTS = {}  # by parameter; the changelog has each
+NEW_DEFAULTS = {
+    "sync_batchnorm": "'auto'",
+    "workers": "'auto'",
+}  # by parameter; the changelog has each
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import numpy as np
 
 from chainer_mgpu.detection.ssd.mining import mine_hard_negatives
 from chainer_mgpu.detection.ssd.positives import count_positives
+from chainer_mgpu.parallel.divisors import divide
 
 
 def multibox_loss(
@@ -46,16 +47,16 @@ def multibox_loss(
         positive = labels > 0
         least = int(count_empty)
         by_image = device.xp.maximum(positive.sum(axis=1, dtype=dtype), dtype.type(least))
-        n_positive = device.xp.maximum(by_image.sum(), dtype.type(1))
+        n_positive = by_image.sum()
 
         loc_loss = F.huber_loss(F.cast(mb_locs, dtype), F.cast(gt_mb_locs, dtype), 1, reduce="no")
-        loc_loss = F.sum(F.sum(loc_loss, axis=2) * (positive / n_positive))
+        loc_loss = divide(F.sum(F.sum(loc_loss, axis=2) * positive), n_positive)
 
         logits = F.reshape(F.cast(mb_confs, dtype), (labels.size, -1))
         conf_loss = F.softmax_cross_entropy(logits, labels.ravel(), reduce="no")
         conf_loss = F.reshape(conf_loss, labels.shape)
         counted = positive | mine_hard_negatives(conf_loss.array, positive, k, least)
-        return loc_loss, F.sum(conf_loss * (counted / n_positive))
+        return loc_loss, divide(F.sum(conf_loss * counted), n_positive)
 
 
 class MultiboxTrainChain(chainer.Chain):
@@ -65,7 +66,7 @@ class MultiboxTrainChain(chainer.Chain):
         model: A ChainerCV ``SSD``.
         alpha: The weight of the localisation loss.
         k: How many negatives are mined for each positive.
-        count_empty: See :func:`multibox_loss`. Give the updater this chain's ``shard_weight``.
+        count_empty: See :func:`multibox_loss`.
     """
 
     def __init__(

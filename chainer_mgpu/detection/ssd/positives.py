@@ -13,8 +13,8 @@ from chainer_mgpu.errors import InputError
 def count_positives(shard: Sequence[Any]) -> int:
     """Count the default boxes of a shard that are matched to an object.
 
-    ``multibox_loss`` divides by this number, so pass the function as ``shard_weight`` and a step
-    on several devices equals the step on one.
+    ``multibox_loss`` divides by this number, and tells the updater so by itself. This function is
+    the ``shard_weight`` for a loss of your own that hides the same divisor in its arrays.
 
     Args:
         shard: Examples ``(img, mb_loc, mb_label)``, or dicts with the key ``"mb_label"``.

@@ -149,7 +149,8 @@ class Settings(training.Extension):
         changes = {}
         for key, now in self._settings.items():
             before = self._saved.get(key, now)
-            if key not in _NOT_WORTH_SAYING and before != now:
+            is_kept = key == "sync_batchnorm" and now is None  # the checkpoint's choice holds
+            if key not in _NOT_WORTH_SAYING and before != now and not is_kept:
                 changes[key] = f"{self._sources.flag(key)} {spell(before)} -> {spell(now)}"
         return changes
 

@@ -131,11 +131,10 @@ def add_training_flags(
         "--sync-batchnorm",
         "--sync-bn",
         action=switch,
-        default=False,
-        help="BatchNorm over all devices",
+        help="BatchNorm over all devices (on if a device has under 16 examples)",
     )
     add("--overlap", action=switch, default=True, help="exchange gradients during backward (on)")
-    add("--no-check", action="store_true", help="skip the first step's comparison with one device")
+    add("--no-check", action="store_true", help="skip the probe of a loss that has a shard_weight")
     add("--deterministic", action=switch, help="GPU kernels that repeat bit for bit (on)")
     add("--mpi", action="store_true", help="one job over the ranks that mpiexec started")
 

@@ -47,6 +47,7 @@ def _divide_evaluation(evaluator: Any, context: Context) -> None:
         eval_func=evaluator.eval_func,
         progress_bar=evaluator._progress_bar,
     )
+    evaluator._weighs_batches = False
     context.tell("Evaluator is replaced by chainer_mgpu.Evaluator.")
 
 

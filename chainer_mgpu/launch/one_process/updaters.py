@@ -42,11 +42,6 @@ class _Updater(OurUpdater):
             iterator = iterator["main"]
         iterator = only_main(iterator, "iterator", _ADD_THE_FLAG)
         optimizer = only_main(optimizer, "optimizer", _ADD_THE_FLAG)
-        if options.get("reduction") != "sum" and _uses_multibox_loss(optimizer.target):
-            from chainer_mgpu.detection import count_positives
-
-            options.setdefault("shard_weight", count_positives)
-            context.tell("The model calls multibox_loss, so devices count by their matched boxes.")
         options.setdefault("workers", context.workers)
         devices = _model_first(context.devices, optimizer.target.device)
         with copies_following():
@@ -63,6 +58,8 @@ class _Updater(OurUpdater):
         context = _context()
         if n_devices == len(context.devices):
             options.setdefault("reduction", "sum")
+        else:  # each device's loss counts as in the script, however it is divided
+            options = {"shard_weight": len, "check": False, "sync_batchnorm": False} | options
         self._start(stock_name, iterator, optimizer, **options)
         if self.reduction == "mean":
             _multiply_gradients(self.get_optimizer("main"), n_devices)
@@ -174,11 +171,6 @@ def _model_first(devices: list[Device], of_model: Device) -> list[Device]:
     """The script's extensions expect the model where the script has put it."""
     start = devices.index(of_model) if of_model in devices else 0
     return devices[start:] + devices[:start]
-
-
-def _uses_multibox_loss(model: chainer.Link) -> bool:
-    methods: list[Any] = [getattr(type(model), name, None) for name in ("forward", "__call__")]
-    return any("multibox_loss" in m.__code__.co_names for m in methods if hasattr(m, "__code__"))
 
 
 def _rescale_for_summed_gradients(optimizer: Any, n_devices: int) -> None:

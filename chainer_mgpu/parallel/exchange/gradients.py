@@ -1,4 +1,4 @@
-"""Leave the summed buckets on the user's model, with the loss scale taken out."""
+"""Leave the summed buckets on the user's model, with the loss's divisor and scale taken out."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from chainer_mgpu.parallel.exchange.buckets import Layout
 from chainer_mgpu.parallel.model.members import Members
 
 
-def unscale(flats: dict[int, Array], loss_scale: float, device: Device) -> bool:
-    """Divide by ``loss_scale``, and return whether all is finite. This waits once for a GPU."""
+def divide(flats: dict[int, Array], divisor: float) -> None:
+    for flat in flats.values():
+        flat /= divisor
+
+
+def are_finite(flats: dict[int, Array], device: Device) -> bool:
+    """This waits once for a GPU."""
     finite = device.xp.ones((), bool)
     for flat in flats.values():
-        flat /= loss_scale
         finite &= device.xp.isfinite(flat).all()
     return bool(finite)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 
 import chainer
@@ -15,6 +16,8 @@ from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import Layout
 from chainer_mgpu.parallel.model.members import Members, specs_of
 
+BATCHNORM_LINKS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
+
 
 class Persistents:
     def __init__(self, members: Members, layout: Layout, device: Device) -> None:
@@ -22,6 +25,12 @@ class Persistents:
         self._members = members
         self._layout = layout
         self._remembered: list[Array] = []
+        self._users_spans = []  # of those that are no BatchNorm's: a bucket and a part of it
+        for k, bucket in enumerate(layout.persistents):
+            for index, span in zip(bucket.indices, itertools.pairwise(bucket.offsets), strict=True):
+                link, _ = members.persistents[index - len(members.variables)][0]
+                if not isinstance(members.links[link], BATCHNORM_LINKS):
+                    self._users_spans.append((k, slice(*span)))
 
     def remember(self) -> None:
         self._remembered = self.read()
@@ -56,6 +65,13 @@ class Persistents:
             )
         flats = enumerate(self.read(), len(self._layout.gradients))
         return [transfer.download(flat, hosts[k] if hosts else None) for k, flat in flats]
+
+    def differ_outside_batchnorm(self, rows: Sequence[Sequence[np.ndarray]]) -> bool:
+        """``rows`` has each replica's buckets, on the host."""
+        for k, span in self._users_spans:
+            if any(not np.array_equal(row[k][span], rows[0][k][span]) for row in rows[1:]):
+                return True
+        return False
 
     def _arrays(self) -> list[Array | None]:
         # Reading the variables' arrays would wait for the broadcast.

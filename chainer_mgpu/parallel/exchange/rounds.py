@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 from typing import TypeVar
 
 from chainer_mgpu._runtime.ranks import Ranks
-from chainer_mgpu.parallel.failures import RetriedElsewhere
+from chainer_mgpu.parallel.failures import RetriedElsewhere, Retry
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Cancellation:
-    initialises: bool
 
 
 class Rounds:
@@ -28,21 +22,21 @@ class Rounds:
         self.ranks = ranks
         self.have_ended = False
         self._have_begun = False
-        self._cancellations: list[_Cancellation] = []
+        self._cancellations: list[Retry] = []
 
     def gather(self, value: T, is_last: bool = False) -> list[T]:
         """Every rank's ``value``. Raises ``RetriedElsewhere`` if a rank has cancelled."""
         self._have_begun = True
         values = self.ranks.gather("the results of a step", value)
-        self._cancellations = [found for found in values if isinstance(found, _Cancellation)]
+        self._cancellations = [found for found in values if isinstance(found, Retry)]
         if self._cancellations:
             raise RetriedElsewhere
         self.have_ended = is_last
         return values
 
-    def cancel(self, initialises: bool) -> bool:
-        """Tell the ranks that need to know. Returns whether all must run the lazy pass first."""
-        if not self._cancellations and (self._have_begun or initialises):
+    def cancel(self, reason: Retry, concerns_all: bool) -> list[Retry]:
+        """Tell the ranks that need to know. Returns the reasons of all that have cancelled."""
+        if not self._cancellations and (self._have_begun or concerns_all):
             with contextlib.suppress(RetriedElsewhere):
-                self.gather(_Cancellation(initialises))
-        return any(cancellation.initialises for cancellation in self._cancellations)
+                self.gather(reason)
+        return self._cancellations or [reason]

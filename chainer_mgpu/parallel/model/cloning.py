@@ -141,6 +141,8 @@ class _Pickler(spawn.Pickler):
             return self._reduce_variable(obj)
         if isinstance(obj, cuda.ndarray):
             return _send, (self._packer.device, cuda.to_cpu(obj))
+        if cuda.available and isinstance(obj, cuda.cupy.random.RandomState):
+            return type(obj), (0,)  # on the replica's device, and seeded for each job
         if isinstance(obj, chainer.dataset.ConcatWithAsyncTransfer):
             self.is_bound = True  # each instance serves one device
             return type(obj), ()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import chainer
 from chainer import _backprop
 from chainer._backprop_utils import GradTable
+from chainer.variable import VariableNode
 
 from chainer_mgpu._cuda.devices import Array
 from chainer_mgpu.parallel.exchange.buckets import Layout
@@ -14,17 +16,19 @@ from chainer_mgpu.parallel.failures import LateGradient
 from chainer_mgpu.parallel.model.graphs import functions_behind
 from chainer_mgpu.parallel.model.members import Members
 
-Start = tuple[chainer.Variable, float]  # an output, and the gradient that it starts with
+Start = tuple[VariableNode, Array, Any]  # a node, its value, and the gradient that it starts with
 OnReady = Callable[[int, list["Array | None"]], None]  # a bucket's number, and its gradients
 
 
 def backward(starts: list[Start], after_function: Callable[..., None] | None = None) -> None:
     """``after_function`` is an argument that ``repairs/step.py`` gives Chainer's loop."""
     outputs = []
-    for output, factor in starts:
-        with chainer.using_device(output.device):
-            gradient = chainer.Variable(output.xp.full_like(output.array, factor))
-        outputs.append((output.node, gradient))
+    for node, value, factor in starts:
+        device = chainer.backend.get_device_from_array(value)
+        with chainer.using_device(device):
+            gradient = device.xp.empty_like(value)
+            gradient[...] = factor
+        outputs.append((node, chainer.Variable(gradient)))
     with chainer.using_config("enable_backprop", False):
         _backprop._backprop_to_all(outputs, False, None, after_function)
 
@@ -35,7 +39,7 @@ class BucketedBackward:
     def __init__(self, members: Members, layout: Layout) -> None:
         self._members = members
         self._variables = [bucket.pick(members.variables) for bucket in layout.gradients]
-        self._bucket_of: dict[chainer.variable.VariableNode, int] = {}
+        self._bucket_of: dict[VariableNode, int] = {}
         for k, variables in enumerate(self._variables):
             self._bucket_of.update((variable.node, k) for variable in variables)
 
@@ -67,7 +71,7 @@ class BucketedBackward:
         uses: dict[chainer.FunctionNode, list[int]] = {}
         n_uses = [0] * len(self._variables)
         unseen = {node for node in self._bucket_of if node.requires_grad}
-        for function in functions_behind(output.node for output, _ in starts):
+        for function in functions_behind(node for node, _, _ in starts):
             for node in function.inputs:
                 k = self._bucket_of.get(node)
                 if k is not None and node.requires_grad:

@@ -13,6 +13,7 @@ from chainer.dataset import convert
 
 from chainer_mgpu.parallel.failures import Location
 from chainer_mgpu.parallel.replica.reports import Report
+from chainer_mgpu.parallel.replica.terms import Lead
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,29 @@ class Job:
     converter: Callable[..., Any] | None = None
     target: chainer.Link | None = None
     seed: int = 0
+    models_seed: int | None = None  # for the generators that the model holds; None: leave them
+    holds_noise_still: bool = False  # in the probe
+    reads_terms: bool = False  # of the reported values
+    reads_loss: bool = False  # and of the loss
+    is_divided: bool = False  # whether one pass over the whole batch is still left to try
+    is_trial: bool = False  # whether this is that pass, and its failure is no error
+    lead: Lead | None = None  # what each piece's factor is multiplied by
+    skips_backward: bool = False
     sync_batchnorm: bool = False
+    batchnorm_is_auto: bool = False
     overlap: bool = False
     is_scaled: bool = False  # by a loss scale
     timed: bool = False
     input_device: Device | None = None  # None: the replica's own
 
     def run(self, examples: list[Any], device: Device) -> Any:
+        return self.call(self.convert(examples, device))
+
+    def convert(self, examples: list[Any], device: Device) -> Any:
         if self.kind == "map":
-            return self.call((self.target, examples))
-        device = self.input_device or device
+            return self.target, examples
         with chainer.using_config("_through_host", True):  # the data set may lie on another card
-            inputs = convert._call_converter(self.converter, examples, device)
-        return self.call(inputs)
+            return convert._call_converter(self.converter, examples, self.input_device or device)
 
     def call(self, inputs: Any) -> Any:
         # A static graph records buffers of its own, which no replica could take over.
@@ -59,6 +70,7 @@ class Outcome:
     reports: list[Report] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)  # of "map"
     rank: int = 0
+    has_batchnorm: bool = False  # whether one has trained, under "auto"
 
     @property
     def n_examples(self) -> int:

@@ -40,6 +40,9 @@ def owners(members: Members, lazy: list[chainer.Parameter]) -> list[chainer.Link
 @contextlib.contextmanager
 def held_back(lazy: list[chainer.Parameter], links: list[chainer.Link]) -> Iterator[None]:
     """Stop a step that reaches one of the ``lazy`` parameters of ``links``, before it draws."""
+    if not lazy:
+        yield
+        return
     before = [dict(vars(link)) for link in links]
 
     def refuse(parameter: chainer.Parameter, shape: Any) -> None:

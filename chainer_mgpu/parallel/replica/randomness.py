@@ -18,6 +18,8 @@ import numpy as np
 from chainer.backend import Device, GpuDevice
 from chainer.backends import cuda
 
+from chainer_mgpu.parallel.replica.models_generators import Still
+
 
 class _Thread(threading.local):
     generators: Generators | None = None
@@ -31,12 +33,14 @@ class Generators:
 
     def __init__(self) -> None:
         self._seed = 0
+        self._holds_still = False
         self._seeded: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}
         self._outer: Generators | None = None
 
-    def seeded(self, seed: int) -> Generators:
+    def seeded(self, seed: int, holds_still: bool = False) -> Generators:
         self._seed = seed
+        self._holds_still = holds_still
         self._seeded = {}
         return self
 
@@ -50,6 +54,8 @@ class Generators:
             else:
                 self._kept[library] = _NEW_GENERATOR[library](self._seed)
             self._seeded[library] = self._kept[library]
+            if self._holds_still and library in ("numpy", "cupy"):
+                self._seeded[library] = Still(self._kept[library])
         return self._seeded[library]
 
     def __enter__(self) -> None:

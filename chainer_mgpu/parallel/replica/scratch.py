@@ -1,10 +1,11 @@
-"""Throwaway copies of the model on its own device, for passes that must leave no trace."""
+"""Throwaway copies of the model for passes that must leave no trace."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import chainer
 from chainer.backend import Device
@@ -31,25 +32,31 @@ class Scratch:
         self._target = packer.pack(job.target, "the target")
 
     @contextlib.contextmanager
-    def copy(self, seed: int) -> Iterator[tuple[Members, Job]]:
-        """Yields a new copy, and the job as it reads for that copy."""
-        originals = self.members.arrays()
+    def copy(
+        self, seed: int, device: Device | None = None, arrays: list[Any] | None = None
+    ) -> Iterator[tuple[Members, Job]]:
+        """Yields a new copy, and the job as it reads for that copy.
+
+        By default it is on the model's device and has its weights, and not these host ``arrays``.
+        """
+        originals, device = self.members.arrays(), device or self.device
         guard = guards.Forbid("original", originals, "the loss reaches past its copy of the model.")
         with (
-            chainer.using_device(self.device),
+            chainer.using_device(device),
             Generators().seeded(seed),
             silent_reporter(),
             added(chainer.get_function_hooks(), {guard.name: guard}),
         ):
-            copy = Copy(self._model, specs_of(originals), self.device, {})
-            for array, original in zip(copy.arrays, originals, strict=True):
+            copy = Copy(self._model, specs_of(originals), device, {})
+            for array, original in zip(copy.arrays, arrays or originals, strict=True):
                 if array is not None:
-                    array[...] = original
+                    array[...] = device.send(original)
             job = dataclasses.replace(
                 self._job,
-                func=unpack(self._func, self.device, copy.members),
-                converter=unpack(self._converter, self.device, copy.members),
-                target=unpack(self._target, self.device, copy.members),
+                func=unpack(self._func, device, copy.members),
+                converter=unpack(self._converter, device, copy.members),
+                input_device=self._job.input_device if device == self.device else None,
+                target=unpack(self._target, device, copy.members),
             )
             try:
                 yield copy.members, job

@@ -17,41 +17,57 @@ from chainer.functions.normalization import (
 
 from chainer_mgpu._cuda.channel_sums import sum_over
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel.failures import LoneValue
 from chainer_mgpu.parallel.replica.thread_state import added
 
 # Where a replica stands: a phase and a link's number. All must stand at the same place.
 Position = tuple[str, int]
 END_OF_FORWARD: Position = ("the end of forward", -1)
 END_OF_STEP: Position = ("the end of backward", -1)
+SECOND_DERIVATIVE: Position = ("a second derivative", -1)
 AddUp = Callable[[Position, np.ndarray], np.ndarray]  # float64 in, the sum over replicas out
 
 _NOTHING = np.zeros(0)
 
 
 class SyncBatchNorm:
-    """The synchronised layers of one replica during one step."""
+    """The BatchNorm layers of one replica during one forward and backward pass.
 
-    def __init__(self, links: list[chainer.Link], add_up: AddUp) -> None:
-        self._numbers = {id(link): i for i, link in enumerate(links)}
+    Args:
+        add_up: None leaves each layer its own statistics.
+        is_auto: A layer that cannot be synchronised keeps its own too, and is not refused.
+    """
+
+    def __init__(self, links: list[chainer.Link], add_up: AddUp | None, is_auto: bool) -> None:
+        self._numbers = {id(link): i for i, link in enumerate(links)} if add_up else {}
         self._add_up = add_up
+        self._is_auto = is_auto
+        self.was_called = False
         # Each layer takes the token of the one before. Backward from the last token so visits
         # every layer, in one order on all replicas, even where the loss ignores it.
         self.token: chainer.Variable | None = None
 
     @contextlib.contextmanager
-    def in_forward(self) -> Iterator[None]:
+    def in_forward(self, n_examples: int) -> Iterator[None]:
+        needs_guard = n_examples == 1 if self._is_auto else self._add_up is not None
+        guards = {_Guard.name: _Guard(self._is_auto)} if needs_guard else {}
         with (
-            added(chainer.get_function_hooks(), {_Guard.name: _Guard()}),
+            added(chainer.get_function_hooks(), guards),
             chainer.using_config("_batch_norm_hook", self.normalise),
         ):
             yield
-        self._add_up(END_OF_FORWARD, _NOTHING)
+        if self._add_up is not None:
+            self._add_up(END_OF_FORWARD, _NOTHING)
 
     def finish(self) -> None:
-        self._add_up(END_OF_STEP, _NOTHING)
+        if self._add_up is not None:
+            self._add_up(END_OF_STEP, _NOTHING)
 
-    def normalise(self, link: Any, x: Any, gamma: Any, beta: Any, decay: float) -> chainer.Variable:
-        """The hook that ``repairs/step.py`` has a BatchNorm link call in training."""
+    def normalise(self, link: Any, x: Any, gamma: Any, beta: Any, decay: float) -> Any:
+        """The hook that a BatchNorm link calls in training. None lets the link go on."""
+        self.was_called = True
+        if self._add_up is None or (chainer.config._will_recompute and self._is_auto):
+            return None
         if chainer.config._will_recompute:
             raise InputError("sync_batchnorm cannot run inside F.forget. Leave out one of the two.")
         index, token = self._numbers.get(id(link), -1), self.token
@@ -64,19 +80,33 @@ class SyncBatchNorm:
 
 
 class _Guard(chainer.FunctionHook):
+    """Sees the layers that take their own statistics."""
+
     name = "chainer_mgpu.SyncBatchNorm"
 
+    def __init__(self, is_auto: bool) -> None:
+        self._is_auto = is_auto
+
     def forward_preprocess(self, function: Any, in_data: Any) -> None:
-        if isinstance(
+        if not isinstance(
             getattr(function, "function", function),
             batch_normalization.BatchNormalization
             | batch_renormalization.BatchRenormalizationFunction
             | decorrelated_batch_normalization.DecorrelatedBatchNormalization,
         ):
+            return
+        if not self._is_auto:
             raise InputError(
                 f"sync_batchnorm cannot synchronise this use of {function.label}. It serves "
                 "L.BatchNormalization with Chainer's own forward. Use that link, or leave out "
                 "sync_batchnorm."
+            )
+        x = in_data[0]
+        if x.size == (in_data[1].size if in_data[1:] else x.shape[1]):
+            raise LoneValue(
+                f"{function.label} cannot be synchronised here, and would take its statistics "
+                "from one value. Give every forward pass at least two examples, by a larger batch "
+                "or micro_batch."
             )
 
 
@@ -115,7 +145,7 @@ class _Normalise(chainer.FunctionNode):
 
     def backward(self, indexes: Any, grad_outputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if chainer.config.enable_backprop:
-            raise InputError("sync_batchnorm has no second derivative. Leave it out for this loss.")
+            self._add_up(SECOND_DERIVATIVE, _NOTHING)  # which stops all replicas
         x, gamma = (variable.array for variable in self.get_retained_inputs())
         xp = self._link.xp
         gy = xp.zeros_like(x) if grad_outputs[0] is None else grad_outputs[0].array

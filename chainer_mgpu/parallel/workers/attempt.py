@@ -22,9 +22,11 @@ from chainer_mgpu.parallel.workers.messages import Finished
 
 
 class Sums(NamedTuple):
+    group: Group
     outcomes: list[Outcome]  # of all ranks
     flats: dict[int, Array] | None  # the gradient buckets; None: the variables have the gradients
     seconds: list[dict[str, float]]  # of this rank's replicas, by phase
+    has_written: bool = False  # whether the replicas' persistents differ, BatchNorm's aside
 
     @property
     def reports(self) -> list[Report]:
@@ -32,7 +34,10 @@ class Sums(NamedTuple):
 
 
 class Attempt:
-    """Making it sends each worker the job, its shard and the weights."""
+    """Making it sends each worker the job, its shard and the weights.
+
+    On a single rank, ``shards`` may be the first replica's alone. The workers then rest.
+    """
 
     def __init__(self, group: Group, job: Job, shards: list[list[Piece]], rounds: Rounds) -> None:
         first, pool = group.first, group.pool
@@ -60,7 +65,7 @@ class Attempt:
     def compute(self) -> list[Outcome]:
         """Run the first replica. Every forward pass has ended when this returns."""
         group, job, (own, *others) = self._group, self._job, self._shards
-        pairs = zip(group.pool.connections, others, strict=True)
+        pairs = zip(group.pool.connections, others, strict=False)
         busy = [connection for connection, shard in pairs if shard]
         batchnorm = BatchNormAdder(busy, group.ranks, group.watcher.link_paths)
         if self._reducer is not None:
@@ -78,14 +83,15 @@ class Attempt:
             raise NeedsInitialising
         if self._reducer is not None:
             self._own_persistents = group.first.persistents.download(group.own_hosts)
-        return [group.first.outcome(), *group.pool.receive_from_all(Outcome)]
+        outcome = group.first.outcome()
+        return [outcome, *group.pool.receive_from_all(Outcome)] if others else [outcome]
 
     def reduce(self, outcomes: list[Outcome]) -> Sums:
         """Wait for the summed gradients, and merge the persistents. The workers are then idle."""
         group, pool = self._group, self._group.pool
         if self._reducer is None:
             self._rounds.gather(None, is_last=True)
-            return Sums(outcomes, self._own_flats, [group.first.seconds()])
+            return Sums(group, outcomes, self._own_flats, [group.first.seconds()])
         flats = self._reducer.finish()
         finished = pool.receive_from_all(Finished)
         pool.pass_gradients_to(None)
@@ -96,21 +102,23 @@ class Attempt:
         everyone: list[tuple[Outcome, list[np.ndarray]]] = []
         for rank in self._rounds.gather(list(zip(outcomes, rows, strict=True)), is_last=True):
             everyone += rank
-        self._merge_persistents(everyone)
+        has_written = self._merge_persistents(everyone)
         seconds = [group.first.seconds(), *(message.seconds for message in finished)]
-        return Sums([outcome for outcome, _ in everyone], flats, seconds)
+        return Sums(group, [outcome for outcome, _ in everyone], flats, seconds, has_written)
 
     def _keep_own(self, k: int, flat: Any) -> None:
         if flat is not None and self._own_flats is not None:
             self._own_flats[k] = flat
 
-    def _merge_persistents(self, everyone: list[tuple[Outcome, list[np.ndarray]]]) -> None:
+    def _merge_persistents(self, everyone: list[tuple[Outcome, list[np.ndarray]]]) -> bool:
         first = self._group.first
         n_examples = [outcome.n_examples for outcome, _ in everyone if outcome.n_examples]
         rows = [row for outcome, row in everyone if outcome.n_examples]
+        has_written = first.persistents.differ_outside_batchnorm(rows)
         merged = []
         for own, flats in zip(self._own_persistents, zip(*rows, strict=True), strict=True):
             own.host[...] = persistents.average(flats, n_examples)
             merged.append(transfer.on_device(own.host, first.device))
         if merged:
             first.persistents.write(merged)
+        return has_written

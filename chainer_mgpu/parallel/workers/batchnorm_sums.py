@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from chainer_mgpu._runtime.ranks import Ranks
-from chainer_mgpu.errors import InputError
-from chainer_mgpu.parallel.replica.sync_batchnorm import END_OF_STEP, Position
+from chainer_mgpu.parallel.failures import CannotSynchronise
+from chainer_mgpu.parallel.replica.sync_batchnorm import END_OF_STEP, SECOND_DERIVATIVE, Position
 from chainer_mgpu.parallel.workers.connections import Connection
 from chainer_mgpu.parallel.workers.messages import BatchNormSums
 
@@ -31,13 +31,11 @@ class BatchNormAdder:
         local = own + [connection.receive(BatchNormSums) for connection in self._connections]
         parts = [sums for rank in self._ranks.gather("BatchNorm", local) for sums in rank]
         positions = list(dict.fromkeys(sums.position for sums in parts))
+        if SECOND_DERIVATIVE in positions:
+            raise CannotSynchronise("the loss takes a second derivative through it")
         if len(positions) > 1:
             a, b = map(self._describe, positions[:2])
-            raise InputError(
-                f"sync_batchnorm: one shard is at {a} while another is at {b}. Every shard must "
-                "call the same BatchNorm links in the same order. Move BatchNorm out of branches "
-                "that only some shards take, or leave out sync_batchnorm."
-            )
+            raise CannotSynchronise(f"one shard is at {a} while another is at {b}")
         total = BatchNormSums(positions[0], np.sum([sums.values for sums in parts], axis=0))
         for connection in self._connections:
             connection.send(total)

@@ -21,16 +21,16 @@ from chainer_mgpu.parallel.exchange.buckets import HostBuckets, Layout
 from chainer_mgpu.parallel.exchange.staging import Stage
 from chainer_mgpu.parallel.model import recurrent
 from chainer_mgpu.parallel.model.cloning import Packer
-from chainer_mgpu.parallel.model.members import specs_of
+from chainer_mgpu.parallel.model.members import Place, specs_of
 from chainer_mgpu.parallel.model.watcher import Edit, Watcher
 from chainer_mgpu.parallel.replica.job import Job, Outcome
 from chainer_mgpu.parallel.replica.replica import Destinations, Replica
 from chainer_mgpu.parallel.sharding import Piece
-from chainer_mgpu.parallel.workers.batchnorm_sums import BatchNormAdder
 from chainer_mgpu.parallel.workers.messages import (
     Finished,
     RecurrentState,
     SendRecurrentState,
+    TakeBack,
     WeightsReady,
 )
 from chainer_mgpu.parallel.workers.orders import OrderWriter
@@ -56,6 +56,8 @@ class Group:
         self._own_results: HostBuckets | None = None
         self._stages: dict[int, Stage] = {}
         self._has_sent_weights = False
+        self._has_workers_in_job = False
+        self._unsent_edits: dict[Place, Edit] = {}
 
     def start(self, launch: Launch) -> None:
         device = self.first.device
@@ -77,12 +79,20 @@ class Group:
 
     def infer(self, job: Job, shards: list[list[Piece]], same_weights: bool) -> list[Outcome]:
         self.send_orders(job, shards, not (same_weights and self._has_sent_weights))
-        no_sums = BatchNormAdder([], self.ranks, []).add_up
-        self.first.compute(job, shards[0], Destinations(no_sums, None))
+        self.first.compute(job, shards[0], Destinations(None, None))
         self.watcher.after_forward()
-        outcomes = [self.first.outcome(), *self.pool.receive_from_all(Outcome)]
-        self.pool.receive_from_all(Finished)
+        outcomes = [self.first.outcome()]
+        if len(shards) > 1:
+            outcomes += self.pool.receive_from_all(Outcome)
+            self.pool.receive_from_all(Finished)
         return outcomes
+
+    def take_back(self) -> None:
+        """Leave no trace of the job that has just ended, but for the gradients."""
+        self.first.take_back()
+        self.watcher.after_forward()  # so that none of it is taken for the user's edit
+        if self._has_workers_in_job:
+            self.pool.send_to_all(TakeBack())
 
     def recurrent_states(self) -> list[recurrent.State]:
         self.pool.send_to_all(SendRecurrentState())
@@ -100,12 +110,19 @@ class Group:
         return self._own_results.flats if self._own_results else None
 
     def send_orders(self, job: Job, shards: list[list[Piece]], loads_state: bool) -> None:
+        """The workers hear of nothing if ``shards`` has only the first replica's."""
         first, connections = self.first, self.pool.connections
         reporters = chainer.reporter._get_reporters()
         first.reporter = reporters[-1] if reporters else None
-        if not connections:
+        for edit in self.edits:
+            first.models_generators.look_in((edit.link, edit.name), edit.value)
+            self._unsent_edits[edit.link, edit.name] = edit
+        self._has_workers_in_job = len(shards) > 1
+        if not self._has_workers_in_job:
+            self._has_sent_weights = False
             return
-        order = self._orders.write(job, self.edits, first.reporter, loads_state)
+        edits, self._unsent_edits = list(self._unsent_edits.values()), {}
+        order = self._orders.write(job, edits, first.reporter, loads_state)
         for index, connection in enumerate(connections, 1):
             block = self._stages[index].block if index in self._stages else None
             inputs = self._orders.if_changed(f"inputs of {index}", block)
@@ -127,7 +144,7 @@ class Group:
         self._stack([[piece.examples for piece in shard] for shard in shards], is_ahead=False)
         shards = list(shards)
         for index, stage in self._stages.items():
-            if stage.stacked:
+            if stage.stacked and index < len(shards):
                 pairs = zip(shards[index], stage.stacked, strict=True)
                 shards[index] = [piece._replace(examples=stacked) for piece, stacked in pairs]
         if 0 in self._stages:
@@ -140,6 +157,6 @@ class Group:
     def _stack(self, shards: list[list[list[Any]]], is_ahead: bool) -> None:
         copies = []
         for index, stage in self._stages.items():
-            copies += stage.plan(shards[index], is_ahead)
+            copies += stage.plan(shards[index] if index < len(shards) else [], is_ahead)
         if copies:
             self.pool.threads.spread(copies, sum(stage.n_bytes for stage in self._stages.values()))

@@ -32,6 +32,7 @@ from chainer_mgpu.parallel.workers.messages import (
     RecurrentState,
     SendRecurrentState,
     Setup,
+    TakeBack,
     ToWorker,
     WeightsReady,
     expect,
@@ -81,6 +82,8 @@ class _Worker:
                 message = self._receive()
                 if isinstance(message, SendRecurrentState):
                     self._channel.send(RecurrentState(recurrent.capture(self._copy.members)))
+                elif isinstance(message, TakeBack):
+                    self._replica.take_back()
                 else:
                     self._carry_out(expect(Order, message))
         finally:
@@ -118,7 +121,10 @@ class _Worker:
 
     def _catch_up(self, order: Order) -> None:
         replica, members = self._replica, self._copy.members
-        self._copy.apply(unpack(order.edits, self._device, members))
+        edits = unpack(order.edits, self._device, members)
+        self._copy.apply(edits)
+        for edit in edits:
+            replica.models_generators.look_in((edit.link, edit.name), edit.value)
         if order.flags is not None:
             members.set_flags(order.flags)
         if order.observers is not None:

@@ -88,6 +88,11 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class TakeBack:
+    """The last job will be run again, so the worker undoes what its forward has assigned."""
+
+
+@dataclass(frozen=True)
 class SendRecurrentState:
     """The worker answers ``RecurrentState``."""
 
@@ -97,7 +102,7 @@ class RecurrentState:
     state: recurrent.State
 
 
-ToWorker = Setup | Order | WeightsReady | BatchNormSums | SendRecurrentState
+ToWorker = Setup | Order | WeightsReady | BatchNormSums | TakeBack | SendRecurrentState
 FromWorker = Outcome | GradientsReady | BatchNormSums | Finished | RecurrentState | Failure
 
 

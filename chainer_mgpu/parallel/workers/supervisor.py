@@ -13,6 +13,8 @@ from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.parallel.exchange.first_weights import agree_on_weights
+from chainer_mgpu.parallel.exchange.persistents import BATCHNORM_LINKS
+from chainer_mgpu.parallel.failures import NeedsInitialising
 from chainer_mgpu.parallel.model import recurrent
 from chainer_mgpu.parallel.model.placement import Forms, place
 from chainer_mgpu.parallel.model.watcher import Watcher
@@ -29,7 +31,9 @@ _Attributes = list[tuple[chainer.Link, dict[str, Any]]]
 class Supervisor:
     def __init__(self, model: chainer.Link, options: Options, ranks: Ranks) -> None:
         devices, workers = options.devices, options.workers
-        waits_for_ranks = options.sync_batchnorm and ranks.size > 1  # so a trial cannot retry
+        has_batchnorm = any(isinstance(link, BATCHNORM_LINKS) for link in model.links())
+        # A trial cannot be taken again on one rank, if the others wait for its BatchNorm.
+        waits_for_ranks = options.sync_batchnorm and has_batchnorm and ranks.size > 1
         # CuPy 13's cuDNN serves one thread on each card, so processes would use other kernels.
         shares_cudnn = cuda.has_cupy_cudnn and len(set(devices)) < len(devices)
         if len(devices) == 1 or (workers == "auto" and (waits_for_ranks or shares_cudnn)):
@@ -38,7 +42,7 @@ class Supervisor:
         self.mode = ModeTrial(workers, model, self._outputs)
         self.device = devices[0]
         self.given_copies: list[chainer.Link] = []  # the user's own objects for replicas 1 and up
-        self._model = model
+        self.model = model
         self._devices = devices
         self._ranks = ranks
         n_cpu_replicas = sum(not is_gpu(device) for device in devices)
@@ -54,8 +58,8 @@ class Supervisor:
     def watch(self) -> Watcher:
         """A new watcher of the model, which is on the first device afterwards."""
         self._caps.enter_context(memory.capped(self.device))  # each worker caps its own
-        place(Watcher(self._model, self._outputs, False).members, self.device)
-        return Watcher(self._model, self._outputs, len(self._devices) > 1)
+        place(Watcher(self.model, self._outputs, False).members, self.device)
+        return Watcher(self.model, self._outputs, len(self._devices) > 1)
 
     def agree_on_weights(self) -> None:
         if self._ranks.size > 1:
@@ -82,13 +86,15 @@ class Supervisor:
                 yield group
                 if job.kind != "backward":  # a step does this while its cards are busy
                     self.mode.after_passes(self.device)
-        except BaseException:
+        except BaseException as error:
             if (failed := self._group) is not None:
                 self.close()
                 # Link hooks swap a parameter for the time of a call, and never saw it end.
                 for link, attributes in self._parameters + carried:
                     vars(link).update(attributes)
                 failed.first.persistents.restore()
+                if not isinstance(error, NeedsInitialising):  # which keeps what forward has set up
+                    failed.first.take_back()
             raise
 
     def restore_persistents(self) -> None:
@@ -117,7 +123,7 @@ class Supervisor:
         group = self._group
         if group is None:
             return None
-        group.first.persistents.forget()
+        group.first.forget_job()
         group.edits = group.watcher.before_forward()
         has_same_mode = self._in_processes == self.mode.in_processes
         if group.watcher.is_stale or not has_same_mode or not self._forms.still_hold():
@@ -137,7 +143,7 @@ class Supervisor:
     def _start(self, group: Group) -> None:
         if self._in_processes:
             memory.release(self._devices[1:])  # what threads left there
-        given_links = [_pair_links(self._model, copy) for copy in self.given_copies]
+        given_links = [_pair_links(self.model, copy) for copy in self.given_copies]
         states = self._recurrent_states
         group.start(Launch(self._in_processes, self._blas.each, given_links, states))
         self._recurrent_states = []
