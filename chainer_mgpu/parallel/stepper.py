@@ -177,6 +177,7 @@ class Stepper:
         for index, phases in enumerate(by_replica):
             for phase in ("forward", "backward"):
                 self._seconds[f"{phase}/{index}"] += phases.get(phase, 0.0)
+        self._seconds["convert"] += max(phases.get("convert", 0.0) for phases in by_replica)
         slowest = max(sum(phases.values()) for phases in by_replica)
         self._seconds["reduce"] += max(seconds - slowest, 0.0)
 

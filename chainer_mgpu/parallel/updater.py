@@ -29,6 +29,7 @@ from chainer_mgpu.parallel.sharding import ShardWeight
 from chainer_mgpu.parallel.step import StepResult
 from chainer_mgpu.parallel.update import precision
 from chainer_mgpu.parallel.update.fused import FusedUpdate
+from chainer_mgpu.parallel.workers.data_wait import DataWait
 
 _NO_EXAMPLE = object()
 _USE_REPLICAS = (
@@ -62,7 +63,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
     _unsaved_attributes = (
         *("loss_scale", "auto_new_epoch", "_device", "_input_device"),
         *("replicas", "reduction", "_shard_weight", "_fused_update", "_ranks", "_epochs"),
-        *("_extensions", "_outer_device", "_has_checked_trainer"),
+        *("_extensions", "_outer_device", "_has_checked_trainer", "_data_wait"),
     )
 
     def __init__(
@@ -121,6 +122,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         self.reduction = reduction
         self._shard_weight = shard_weight
         self._fused_update = FusedUpdate()
+        self._data_wait = DataWait(self._device)
         self._ranks = self.replicas.stepper.ranks
         self._epochs = SharedEpochs(self._ranks) if self._ranks.size > 1 else None
         self._extensions: Mapping[str, Any] = {}
@@ -155,14 +157,14 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         super().update()
         if not self._has_checked_trainer:
             self._has_checked_trainer = True
-            self._warn_of_missing_comm()
+            self._refuse_missing_comm()
             if stepper.is_split and stepper.n_calls == n_calls:
                 self._warn_of_bypass()
 
     def update_core(self) -> None:
         stepper, optimizer = self.replicas.stepper, self._optimizer
         self._enter_device()
-        with stepper.timing("data"):
+        with stepper.timing("data"), self._data_wait.fetching():
             batch = self._next_batch()
         stepper.n_steps = self.iteration  # a stock snapshot restores only the latter
         loss = Loss(
@@ -257,15 +259,14 @@ class ParallelUpdater(training.updaters.StandardUpdater):
             "`chainer-mgpu run --per-device`."
         )
 
-    def _warn_of_missing_comm(self) -> None:
+    def _refuse_missing_comm(self) -> None:
         for name, entry in self._extensions.items():
             ranks = getattr(entry.extension, "_ranks", self._ranks)
             if isinstance(ranks, Ranks) and ranks.size > self._ranks.size:
-                messages.warn(
-                    f"The extension {name} has comm= and the updater has not, so each rank trains "
-                    "a model of its own. Pass the same comm= to ParallelUpdater."
+                raise InputError(
+                    f"The extension {name} has comm= and the updater has not, so each rank would "
+                    "train a model of its own. Pass the same comm= to ParallelUpdater."
                 )
-                return
 
     def _update(self, result: StepResult) -> None:
         optimizer = self._optimizer

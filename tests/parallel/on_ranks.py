@@ -169,7 +169,7 @@ def missing_comm():
     trainer = training.Trainer(make_updater(model, devices), (1, "iteration"), out)
     iterator = SerialIterator(labelled(), 3, repeat=False)
     trainer.extend(mgpu.Evaluator(iterator, model, comm=comm))
-    with pytest.warns(mgpu.MgpuWarning, match="validation has comm= and the updater has not"):
+    with pytest.raises(mgpu.InputError, match="validation has comm= and the updater has not"):
         trainer.run()
 
 

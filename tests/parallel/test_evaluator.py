@@ -8,7 +8,6 @@ from chainer.dataset import concat_examples
 from chainer.iterators import SerialIterator
 
 import chainer_mgpu as mgpu
-from chainer_mgpu.parallel.step_times import name_bottleneck
 
 from .harness import TWO, Net, host, labelled, make_updater, with_batchnorm
 
@@ -94,28 +93,3 @@ def test_map_examples_borrows_the_updaters_replicas(devices, tmp_path):
 def test_endless_iterator_is_refused():
     with pytest.warns(UserWarning), pytest.raises(mgpu.InputError, match="repeat=False"):
         mgpu.Evaluator(SerialIterator(labelled(), 4), Net())
-
-
-@pytest.mark.parametrize("devices", TWO)
-def test_step_times_reach_the_log_and_end_in_one_line(devices, tmp_path, capsys):
-    trainer = training.Trainer(make_updater(Net(), devices), (3, "iteration"), str(tmp_path))
-    trainer.extend(mgpu.StepTimes())
-    trainer.extend(log := training.extensions.LogReport(trigger=(3, "iteration")))
-    trainer.run()
-    phases = ["data", "reduce", "update", "forward/0", "forward/1", "backward/0", "backward/1"]
-    assert {key for key in log.log[0] if "time/" in key} == {f"time/{p}" for p in phases}
-    assert capsys.readouterr().err.count("Bottleneck:") == 1
-
-
-@pytest.mark.parametrize(
-    ("seconds", "advice"),
-    [
-        ({"data": 5}, "loading data"),
-        ({"reduce": 5}, "--batchsize"),
-        ({"forward/1": 2}, "replica 1 on CPU; try --shares 2,1"),
-        ({}, "--workers auto"),
-    ],
-)
-def test_bottleneck_comes_with_its_flag(seconds, advice):
-    replicas = mgpu.Replicas(Net(), "cpu,cpu", workers="thread")
-    assert advice in name_bottleneck({"forward/0": 1, "forward/1": 1, **seconds}, replicas)

@@ -66,6 +66,8 @@ class Replica:
         self._type_checks = TypeChecks()
         self._backward = BucketedBackward(members, layout)
         self._pending: list[PendingReport] = []
+        self.stacking_seconds = 0.0  # what the caller took in place of this job's converter
+        self._stopwatch = Stopwatch(False)
         self._begin(timed=False)
 
     def compute(self, job: Job, pieces: list[Piece], destinations: Destinations) -> None:
@@ -106,7 +108,11 @@ class Replica:
         return self._outcome
 
     def seconds(self) -> dict[str, float]:
-        return self._stopwatch.seconds()
+        """By phase. Those of the job before stand in while the card works, so as not to wait."""
+        stopwatch = self._stopwatch if self._stopwatch.has_ended else self._earlier_stopwatch
+        seconds = stopwatch.seconds()
+        seconds["convert"] = seconds.get("convert", 0.0) + self.stacking_seconds
+        return seconds
 
     def take_merged(self, merged: dict[str, Any]) -> dict[str, Any]:
         """Put the whole batch's values in the links' attributes, and return those to report."""
@@ -118,6 +124,7 @@ class Replica:
 
     def _begin(self, timed: bool) -> None:
         self._outcome = Outcome(self.location, np.zeros(len(self.members.variables), bool))
+        self._earlier_stopwatch = self._stopwatch
         self._stopwatch = Stopwatch(timed and is_gpu(self.device))
         self._pending = []
         self._sums: dict[int, Array] = {}  # by bucket, over micro-batches
@@ -176,6 +183,7 @@ class Replica:
                 inputs = self.inputs.upload(piece.examples)
             else:
                 inputs = job.convert(piece.examples, self.device)
+            self._stopwatch.lap("convert")
             if not job.reads_terms:
                 return inputs, job.call(inputs), observation
             try:

@@ -26,6 +26,10 @@ class Stopwatch:
             now = time.perf_counter()
         self._marks.append((phase, now))
 
+    @property
+    def has_ended(self) -> bool:
+        return not self._use_events or bool(self._marks[-1][1].done)
+
     def seconds(self) -> dict[str, float]:
         """Seconds by phase. On a GPU this waits for the last lap."""
         if self._use_events:

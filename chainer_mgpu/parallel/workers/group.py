@@ -6,6 +6,7 @@ A group that has failed is closed and never used again, so nothing has to be put
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -141,7 +142,9 @@ class Group:
         """``shards``, with stacked examples where that is possible."""
         if not self.stages_inputs(job):
             return shards
+        start = time.perf_counter()
         self._stack([[piece.examples for piece in shard] for shard in shards], is_ahead=False)
+        self.first.stacking_seconds = time.perf_counter() - start
         shards = list(shards)
         for index, stage in self._stages.items():
             if stage.stacked and index < len(shards):
