@@ -24,6 +24,15 @@ from chainer_mgpu.data.readiness import review
 from chainer_mgpu.data.selection import select
 from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuWarning, RunError
 
+# The words of ``train --task``, and their nouns.
+_TASKS = {
+    "auto": "auto",
+    "detect": "detection",
+    "classify": "classification",
+    "detection": "detection",
+    "classification": "classification",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -34,9 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--task",
-        choices=("auto", "detection", "classification"),
+        choices=list(_TASKS),
         default="auto",
-        help="how to read the folder (default: detection if it has box annotations)",
+        metavar="{detect,classify}",
+        help="how to read the folder (default: detect if it has boxes)",
     )
     add_exif_flag(parser)
     add_pixel_range_flag(parser)
@@ -82,7 +92,7 @@ def _check_json_lines(path: str, problems: Problems) -> None:
 
 def _check_images(args: argparse.Namespace, problems: Problems) -> None:
     tree = Tree(args.data, problems)
-    found = summarize(tree, args.task, args.exif_boxes or "auto", args.pixel_range)
+    found = summarize(tree, _TASKS[args.task], args.exif_boxes or "auto", args.pixel_range)
     if not found.classes:
         raise InputError(f"{tree.name}: no picture can be read. Replace the files named above.")
     splits = {}

@@ -14,7 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("result", type=experiment.path, help="the --out folder of a training run, or a model in it")
     add("--best", action="store_true", help="use best_model.npz instead of model.npz")
-    add("--out", "-o", type=experiment.path, metavar="FILE", help="(default: <result>/model.onnx)")
+    add(
+        "--out",
+        "-o",
+        type=experiment.path,
+        metavar="FILE",
+        help="the file to write (default: <result>/model.onnx)",
+    )
     add(
         "--network-only",
         action="store_true",

@@ -19,11 +19,11 @@ from chainer_mgpu.tasks.choosing import TASKS
 from chainer_mgpu.tasks.classifier import Classifier
 
 
-def parse_args(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add = parser.add_argument
     add("sources", type=path, nargs="*", metavar="SOURCE", help="pictures, videos or folders")
-    add("--out", "-o", type=path, metavar="DIR", help="(default: <result>/predictions)")
+    add("--out", "-o", type=path, metavar="DIR", help="results (default: <result>/predictions)")
     add_video_flag(parser)
     # Pictures that are dropped on a batch file name no model.
     add("--or-newest", choices=list(TASKS), help=argparse.SUPPRESS)
@@ -33,10 +33,13 @@ def parse_args(parser: argparse.ArgumentParser, words: Sequence[str]) -> argpars
     add("--score-thresh", "--threshold", type=share, help="lowest score (default: the model's own)")
     add("--nms-thresh", type=share, help="IoU from which boxes merge (default: the model's own)")
     add("--labels", choices=["yolo", "voc"], help="also label each picture that has no label yet")
-    add("--labels-dir", type=path, metavar="DIR", help="(default: <out>/labels)")
+    add("--labels-dir", type=path, metavar="DIR", help="for those labels (default: <out>/labels)")
     add = parser.add_argument_group("for a classifier").add_argument
     add("--top", type=whole_number(), metavar="N", help="classes to keep (default: 5)")
 
+
+def parse_args(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    add_arguments(parser)
     args = parser.parse_intermixed_args(words)
     if args.or_newest and not _may_be_a_model(Path(args.result)):
         args.sources.insert(0, args.result)

@@ -53,7 +53,9 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DATA",
         help="a labelled folder, or a result folder to go on with (default: generated shapes)",
     )
-    parser.add_argument("--task", choices=list(TASKS), help="(default: what the labels are for)")
+    parser.add_argument(
+        "--task", choices=list(TASKS), help="what to train (default: what the labels are for)"
+    )
 
 
 def _read_before_the_task_is_known(words: Sequence[str]) -> argparse.Namespace:

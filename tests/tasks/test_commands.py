@@ -45,6 +45,10 @@ def test_labels_of_both_kinds_need_the_task(boxes, capsys):
     assert read_json("out/settings.json")["label_names"] == ["a", "b"]
     assert command("train", "both", **options) == 0  # the run in --out now says
 
+    for task, layout in [("detect", "Pascal VOC"), ("classify", "a folder for each class")]:
+        assert command("check-data", "both", task=task) == 0
+        assert f"both: {layout}" in capsys.readouterr().out
+
 
 @pytest.mark.parametrize(
     ("words", "message"),
