@@ -1,6 +1,9 @@
-"""Every ``code-block:: python`` of the manual runs, page by page, as a script of its own."""
+"""The manual's Python blocks run, and the flags, signatures and files that it names exist."""
 
+import ast
+import inspect
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -8,6 +11,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from chainer_mgpu import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(
@@ -25,11 +30,12 @@ def extract_script(page):
     return script
 
 
-SCRIPTS = {
-    path.name: script
-    for path in [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
-    if (script := extract_script(path.read_text(encoding="utf-8")))
+PAGES = {
+    path.name: path.read_text(encoding="utf-8")
+    for path in [*sorted(ROOT.glob("*.rst")), *sorted(ROOT.glob("docs/*.rst"))]
 }
+SCRIPTS = {name: script for name, page in PAGES.items() if (script := extract_script(page))}
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 
 
 def test_blocks_are_found_at_any_depth_and_keep_their_line_numbers():
@@ -56,3 +62,54 @@ def test_page_runs(page, tmp_path):
         timeout=300,
     )
     assert result.returncode == 0, f"{page} (same line numbers):\n{result.stderr}"
+
+
+def flags_of(command, capsys):
+    variants = {
+        "train": [["--task", "detect"], ["--task", "classify"]],
+        "checkpoint": [["list"], ["verify"], ["export"]],
+    }
+    for words in variants.get(command, [[]]):
+        with pytest.raises(SystemExit):
+            cli.main([command, *words, "--help"])
+    return set(FLAG.findall(capsys.readouterr().out))
+
+
+def test_every_flag_that_the_manual_names_exists(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")  # or the help breaks flags at their hyphens
+    flags = {command: flags_of(command, capsys) for command in cli._COMMANDS}
+    scripts = ["run.py", "windows/launcher/launch.py", "examples/*/*.py", "benchmarks/*.py"]
+    known = set().union(*flags.values())
+    for path in (path for pattern in scripts for path in ROOT.glob(pattern)):
+        known.update(FLAG.findall(path.read_text(encoding="utf-8")))
+
+    unknown = []
+    for name, page in PAGES.items():
+        if name != "CHANGELOG.rst":  # which also names what has gone
+            named = re.findall(r"``(--[a-z][\w-]*)", page)
+            unknown += [(name, flag) for flag in named if flag not in known]
+        for command, rest in re.findall(r"(?m)(?:^ +|``)chainer-mgpu ([a-z-]+)([^`\n]*)", page):
+            own = rest.partition(".py ")[0] if command == "run" else rest
+            unknown += [(name, flag) for flag in FLAG.findall(own) if flag not in flags[command]]
+    assert unknown == []
+
+
+def test_the_signatures_of_the_api_page_are_the_codes():
+    block = re.search(r"code-block:: text\n((?:\n|   .*\n)+)", PAGES["api.rst"])[1]
+    calls = re.findall(r"([\w.]+)\((.*?)\)\n", block, re.S)
+    assert len(calls) >= 14
+    for name, arguments in calls:
+        shown = ast.parse(f"def f({arguments}): pass").body[0].args
+        parameters = inspect.signature(pkgutil.resolve_name(f"chainer_mgpu.{name}")).parameters
+        required = [p.name for p in parameters.values() if p.default is p.empty]
+        defaults = [ast.literal_eval(default) for default in shown.defaults]
+        names = [argument.arg for argument in shown.args]
+        split = len(names) - len(defaults)
+        assert names[:split] == [n for n in required if n != "self"], name
+        assert [parameters[n].default for n in names[split:]] == defaults, name
+
+
+def test_the_readme_links_to_every_page_and_to_no_other():
+    linked = set(re.findall(r"<docs/([\w-]+\.rst)>", PAGES["README.rst"]))
+    pages = {path.name for path in ROOT.glob("docs/*.rst")}
+    assert linked == pages - {"index.rst", "changelog.rst"}

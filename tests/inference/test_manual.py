@@ -35,9 +35,9 @@ def test_the_manuals_onnx_calls_give_the_detectors_results(
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copy(photo, "photo.jpg")
-    shutil.copytree(classifier, "result/photos-resnet18")
-    assert cli.main(["export", shutil.copytree(ssd, "result/parts-ssd-resnet18")]) == 0
-    assert cli.main(["export", "result/parts-ssd-resnet18", "--network-only"]) == 0
+    shutil.copytree(classifier, "result/photos")
+    assert cli.main(["export", shutil.copytree(ssd, "result/parts")]) == 0
+    assert cli.main(["export", "result/parts", "--network-only"]) == 0
     page = run_deploying_page()
     assert len(page["found"]) > 0
     np.testing.assert_allclose(page["boxes"], page["found"].xyxy, atol=0.02)
