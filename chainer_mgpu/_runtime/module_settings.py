@@ -13,7 +13,6 @@ import importlib._bootstrap
 import operator
 import os
 import pickle
-import site
 import sys
 import sysconfig
 import types
@@ -21,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from chainer_mgpu._runtime import walker
-from chainer_mgpu._runtime.spawn import dumps
+from chainer_mgpu._runtime.spawn import Pickler, dumps
 from chainer_mgpu._runtime.walker import Address
 from chainer_mgpu.errors import InputError
 
@@ -36,7 +35,8 @@ _NO_SETTINGS = (types.ModuleType, classmethod, property)
 
 def libraries() -> set[str]:
     """The imported packages that are not the user's: installed, and not built on Chainer."""
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    # A .pth file or PYTHONPATH may add the packages of another environment.
+    folders = [os.path.abspath(folder) for folder in map(str, sys.path)]
     folders = [sysconfig.get_path("stdlib"), *(f for f in folders if f.endswith("-packages"))]
     starts = tuple(os.path.normcase(folder + os.sep) for folder in folders)
     installed, users = {*_NUMERIC, *sys.stdlib_module_names}, {"__main__", "__mp_main__"}
@@ -63,7 +63,7 @@ def capture() -> Settings:
             values = _library_values(name, attributes, installed)
         else:
             continue
-        settings[name] = {at: data for found in values for at, data in _pickles(*found, set())}
+        settings[name] = {at: data for found in values for at, data in _pickles(*found)}
     return {name: values for name, values in settings.items() if values}
 
 
@@ -170,15 +170,32 @@ class _Patch:
         return operator.getitem, ((self._home, new), 1)
 
 
-def _pickles(address: Address, value: Any, seen: set[int]) -> Iterator[tuple[Address, bytes]]:
+def _pickles(address: Address, value: Any) -> list[tuple[Address, bytes]]:
     """Of a value that holds a file or a lock, the other parts."""
-    try:
-        yield address, dumps(value, _WHAT)
-    except InputError:
-        seen.add(id(value))
-        for step, part in walker.parts(value):
-            if id(part) not in seen:
-                yield from _pickles((*address, step), part, seen)
+    with contextlib.suppress(InputError):
+        return [(address, dumps(value, _WHAT))]
+    failed: set[int] = set()
+    found = []
+
+    class GivingUpEarly(Pickler):
+        """Parts that point back to their holder would each pickle all of it again."""
+
+        def reducer_override(self, obj: Any) -> Any:
+            if id(obj) in failed:
+                raise pickle.PicklingError
+            return super().reducer_override(obj)
+
+    pending = [(address, value)]
+    while pending:
+        address, value = pending.pop()
+        if id(value) in failed:
+            continue
+        try:
+            found.append((address, dumps(value, _WHAT, kind=GivingUpEarly)))
+        except InputError:
+            failed.add(id(value))
+            pending += [((*address, step), part) for step, part in reversed(walker.parts(value))]
+    return found
 
 
 def _apply(settings: Settings, names: list[str], may_wait: bool) -> None:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import threading
+import types
 
 import chainer
 import chainer.functions as F
@@ -12,6 +13,7 @@ import pytest
 from PIL import ImageFile
 
 import chainer_mgpu as mgpu
+from chainer_mgpu._runtime import module_settings
 
 CONFIG = """
 import threading
@@ -107,3 +109,27 @@ def test_loaders_and_workers_see_them(modules, monkeypatch):
         assert iterator.next() == [expected]
     with mgpu.Replicas(chainer.Link(), "cpu,cpu", workers="process") as replicas:
         assert replicas.map(first_example, [user.Seen()] * 2) == [expected] * 2
+
+
+def test_packages_of_another_environment_are_not_the_users(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    for name, folder in (("borrowed", tmp_path / "site-packages"), ("own", tmp_path)):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+        sys.modules[name].__file__ = str(folder / f"{name}.py")
+    assert module_settings.libraries() & {"borrowed", "own"} == {"borrowed"}
+
+
+def test_parts_that_point_back_to_a_locked_holder_are_pickled_a_few_times():
+    visits = []
+
+    class Part:
+        def __reduce__(self):
+            visits.append(self)
+            return dict, (vars(self),)
+
+    holder = types.SimpleNamespace(parts=[Part() for _ in range(50)], lock=threading.Lock())
+    for number, part in enumerate(holder.parts):
+        part.holder, part.number = holder, number
+    found = dict(module_settings._pickles((), holder))
+    assert list(found) == [("parts", number, "number") for number in range(50)]
+    assert len(visits) <= 200
