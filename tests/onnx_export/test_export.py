@@ -135,6 +135,16 @@ def refusal(compute, tmp_path, x=None, **options):
     return str(caught.value)
 
 
+def test_an_input_that_forward_gives_to_numpy_is_refused_with_the_cause(tmp_path):
+    message = refusal(lambda x: F.cast(np.broadcast_to(x[:, None], (2, 4, 3)), "f"), tmp_path)
+    assert "gives an input to NumPy" in message
+
+
+def test_a_forward_that_fails_on_arrays_too_keeps_its_own_error():
+    with pytest.raises(chainer.utils.type_check.InvalidType):
+        onnx_chainer.export(L.Linear(4, 2), noise(2, 3))
+
+
 @pytest.mark.parametrize(
     ("compute", "problem"),
     [

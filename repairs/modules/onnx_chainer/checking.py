@@ -15,7 +15,7 @@ from chainer.backends.cuda import to_cpu
 from chainer.functions.array.broadcast import BroadcastTo
 from onnx_chainer.errors import ExportError
 from onnx_chainer.sizes import Shape, is_free
-from onnx_chainer.tracing import Call, Trace, map_values, values_of
+from onnx_chainer.tracing import Call, Trace, call_model, map_values, values_of
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value
 # After these, rounding may change a few values by any amount.
@@ -41,6 +41,22 @@ class Sample(NamedTuple):
 
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
+
+
+def trace_example(model: chainer.Link, args: Any) -> Trace:
+    """A forward that takes only plain arrays gets a cause, as NumPy's own errors give none."""
+    try:
+        return Trace(model, args)
+    except ExportError:
+        raise
+    except Exception as error:
+        failure = error
+    call_model(model, map_values(lambda value: chainer.as_array(value).copy(), args))
+    raise ExportError(
+        "forward takes arrays, but fails on the Variables that stand for the file's inputs "
+        f"({type(failure).__name__}: {failure}). Where it gives an input to NumPy or CuPy, use "
+        "Chainer's functions, such as F.broadcast_to for xp.broadcast_to."
+    ) from failure
 
 
 def sample_other_values(model: chainer.Link, trace: Trace, args: Any) -> Sample:

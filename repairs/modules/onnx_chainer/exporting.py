@@ -14,7 +14,7 @@ from onnx_chainer.context import Context
 from onnx_chainer.errors import ExportError
 from onnx_chainer.onnx_helper import cleanse_param_name
 from onnx_chainer.sizes import Sizes, is_free
-from onnx_chainer.tracing import Call, Trace
+from onnx_chainer.tracing import Call
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, each had to be an input too
 
@@ -44,7 +44,7 @@ class Export:
             self.trace.fold_constants()
 
     def _trace_and_sample(self, model: chainer.Link, args: Any, check: Any) -> None:
-        self.trace = Trace(model, args)
+        self.trace = checking.trace_example(model, args)
         if self._check:
             other_args = checking.random_args(self.trace) if check is True else check
             self._samples.append(checking.sample_other_values(model, self.trace, other_args))

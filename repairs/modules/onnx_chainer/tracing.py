@@ -81,8 +81,8 @@ class Trace:
         for variable in [*self.inputs, *model.params(include_uninit=False)]:
             self._remember(variable)
 
-        with _state_restored(model), self._recording(), mapping.patch_functions():
-            result = model(**self.args) if isinstance(self.args, dict) else model(*self.inputs)
+        with self._recording(), mapping.patch_functions():
+            result = call_model(model, self.args)
         self.outputs: list[Variable] = []
         self.result = map_values(self._add_output, result)
         self.calls = self._needed_calls()
@@ -205,6 +205,11 @@ class Trace:
                 needed.update(map(id, call.inputs))
                 calls.append(call)
         return calls[::-1]
+
+
+def call_model(model: chainer.Link, args: Any) -> Any:
+    with _state_restored(model):
+        return model(**args) if isinstance(args, dict) else model(*values_of(args))
 
 
 def map_values(function: Callable[[Any], Any], values: Any) -> Any:
