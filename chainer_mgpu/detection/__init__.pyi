@@ -17,6 +17,6 @@ from .ssd.default_boxes import choose_default_boxes as choose_default_boxes
 from .ssd.loss import MultiboxTrainChain as MultiboxTrainChain
 from .ssd.loss import multibox_loss as multibox_loss
 from .ssd.positives import count_positives as count_positives
-from .ssd.weights import load_pretrained as load_pretrained
 from .transform import TrainingSet as TrainingSet
 from .transform import ValidationSet as ValidationSet
+from .weights import load_pretrained as load_pretrained
