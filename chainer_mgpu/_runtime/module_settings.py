@@ -112,7 +112,7 @@ def _modules() -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _own_values(module: str, attributes: Any, address: Address) -> Iterator[tuple[Address, Any]]:
     """With the attributes of the module's classes, and the defaults of its functions."""
-    for name, value in attributes.items():
+    for name, value in list(attributes.items()):  # pickling an instance adds to its class
         path, kind = (*address, name), type(value)
         is_defined_here = issubclass(kind, _CODE) and value.__module__ == module
         if is_defined_here and value.__qualname__ == walker.spell(path):

@@ -28,6 +28,8 @@ UNSET = object()
 class Options:
     size = 1
 
+Options.usual = Options()  # pickling it adds an attribute to the class
+
 def activation(x):
     return "stock"
 """
