@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import chainer
 
-from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.ranks import Communicator
 from chainer_mgpu.detection.detecting import detect
 from chainer_mgpu.detection.scoring.matching import best_threshold
@@ -17,6 +17,7 @@ from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel import Evaluator
 
 _HIGHEST_THRESHOLD = 0.1  # presets for evaluation have 0.01 to 0.05, and those to look at 0.5 up
+_LOW_THRESHOLD = 0.01
 
 
 class DetectionEvaluator(Evaluator):
@@ -26,7 +27,7 @@ class DetectionEvaluator(Evaluator):
 
     Args:
         iterator: Gives ``(img, bbox, label)`` or ``(img, bbox, label, difficult)``, once.
-        target: A ChainerCV detector. Call its ``use_preset("evaluate")`` first.
+        target: A detector. A ``score_thresh`` above 0.1 is lowered to 0.01 for scoring.
         use_07_metric: Whether to use VOC2007's 11-point average precision.
         label_names: With these, each class's average precision is reported too.
         comm: An MPI communicator, when each rank iterates over its own part of the data.
@@ -52,12 +53,6 @@ class DetectionEvaluator(Evaluator):
 
     def collect(self) -> list[ImageResult]:
         """Return the detections and the truth of every image, in order."""
-        threshold = getattr(self.get_target("main"), "score_thresh", 0)
-        if threshold > _HIGHEST_THRESHOLD:
-            warn(
-                f"The detector's score_thresh is {threshold}, so what it finds with a lower score "
-                'counts as missed and the mAP is too low. Call model.use_preset("evaluate") first.'
-            )
         return self.map_examples(functools.partial(_results_of, self.max_candidates))
 
     def evaluate(self) -> dict[str, float]:
@@ -84,6 +79,9 @@ def _results_of(max_candidates: int | None, model: Any, shard: Sequence[Any]) ->
                 "DetectionEvaluator needs examples (img, bbox, label) or (img, bbox, label, "
                 "difficult), with integer labels. Give it the data set with no training transform."
             )
+    if getattr(model, "score_thresh", 0) > _HIGHEST_THRESHOLD:
+        model = copy.copy(model)
+        model.score_thresh = _LOW_THRESHOLD  # what a high one hides would count as missed
     found = detect(model, [example[0] for example in shard], max_candidates)
     return [
         ImageResult(example[0].shape[1:], detections, *example[1:])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from chainercv.extensions import DetectionVOCEvaluator
 
-from chainer_mgpu import InputError, MgpuWarning
+from chainer_mgpu import InputError
 from chainer_mgpu.detection import DetectionEvaluator, detect
 from chainer_mgpu.detection.detecting import Detections
 from chainer_mgpu.detection.scoring.metrics import ImageResult, VOCScores, coco_scores
@@ -94,9 +94,13 @@ def test_nothing_found_scores_zero_and_nothing_to_find_has_no_score():
     assert np.isnan([VOCScores(empty, 1).map(True), coco_scores(empty, ["a"])["map"]]).all()
 
 
-def test_a_threshold_that_hides_detections_gets_a_warning():
-    iterator = chainer.iterators.SerialIterator(noise_examples([1]), 1, False, False)
-    evaluator = DetectionEvaluator(iterator, toy_ssd(), devices="cpu")
-    with pytest.warns(MgpuWarning, match="use_preset"):
-        evaluator()
-    evaluator.finalize()
+def test_a_threshold_that_would_hide_detections_is_lowered_for_scoring():
+    model, found = toy_ssd(), []
+    for preset in ("evaluate", "visualize"):
+        model.use_preset(preset)
+        iterator = chainer.iterators.SerialIterator(noise_examples([1]), 1, False, False)
+        evaluator = DetectionEvaluator(iterator, model, devices="cpu")
+        found.append(evaluator.collect()[0][1].score)
+        evaluator.finalize()
+    assert found[0].min() < model.score_thresh == 0.6
+    np.testing.assert_array_equal(*found)
