@@ -16,14 +16,17 @@ import chainer
 import filelock
 import numpy as np
 
+from chainer_mgpu._runtime import files
 from chainer_mgpu._runtime.files import (
     build_folder,
     make_folder,
+    patiently,
     rename,
     write_error,
     writing,
 )
 from chainer_mgpu._runtime.messages import note
+from chainer_mgpu._runtime.sizes import is_size
 from chainer_mgpu.checkpoint.storage.archive import write_npz
 from chainer_mgpu.checkpoint.storage.discovery import read_source
 from chainer_mgpu.errors import InputError
@@ -36,7 +39,7 @@ GENERATED_DATA = "generated-data"
 _IS_VALID: dict[str, Callable[[Any], bool]] = {  # people edit these, to rename or to move things
     "data": lambda value: isinstance(value, str | None),
     "model": lambda value: isinstance(value, str),
-    "size": lambda value: isinstance(value, int) and value > 0,
+    "size": is_size,
     "label_names": lambda value: (
         isinstance(value, list)
         and all(isinstance(name, str) for name in value)
@@ -73,8 +76,12 @@ def read_model_note(path: Path) -> dict[str, Any]:
     A detector's also has its ``score_thresh``. It is empty for a file that has no usable note.
     """
     try:
-        with zipfile.ZipFile(path) as npz:
+        with patiently(lambda: zipfile.ZipFile(path), _patience) as npz:
             found = json.loads(npz.comment)
+    except PermissionError as error:
+        if os.path.isdir(path):  # as Windows says it
+            return {}
+        raise _held(path, error) from error
     except (OSError, ValueError, RecursionError, NotImplementedError, zipfile.BadZipFile):
         return {}
     if not isinstance(found, dict):
@@ -85,6 +92,19 @@ def read_model_note(path: Path) -> dict[str, Any]:
     if len(found) > len(fields):
         fields |= {"key": str, "score": float, "validation": str}
     return found if all(isinstance(found.get(k), kind) for k, kind in fields.items()) else {}
+
+
+def _patience(error: OSError) -> float:
+    """A backup or a virus scanner may hold a file for a moment."""
+    is_held = isinstance(error, PermissionError) and not os.path.isdir(error.filename or "")
+    return files.RETRY_SECONDS if is_held else 0
+
+
+def _held(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path} cannot be read ({error.strerror}). Close the program that holds it, or get "
+        "the right to read it, and try again."
+    )
 
 
 def set_aside(out: Path, names: Sequence[str], reason: str) -> None:
@@ -126,10 +146,12 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
     """
     path = folder_of(result) / SETTINGS
     try:
-        content = path.read_bytes()
+        content = patiently(path.read_bytes, _patience)
         if not any(content):  # zeroed by a power cut
             content = _settings_in_checkpoint(path.parent) or content
         settings = json.loads(content)  # finds the encoding, should an editor change it
+    except PermissionError as error:
+        raise _held(path, error) from error
     except OSError as error:
         if any(path.parent.glob("*.ckpt")):
             raise InputError(
@@ -171,10 +193,12 @@ def task_of(result: str | os.PathLike[str]) -> str:
 
 
 def settings_if_any(folder: Path) -> dict[str, Any]:
-    """The settings in a folder, or none if it has no readable ones."""
+    """The settings in a folder, or none if they are missing or damaged."""
     try:
         return read_settings(folder)
-    except InputError:
+    except InputError as error:
+        if isinstance(error.__cause__, PermissionError):
+            raise
         return {}
 
 

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import chainer
 import numpy as np
 import pytest
 
 from chainer_mgpu import InputError, experiment
+from chainer_mgpu._results import outputs
+from chainer_mgpu._runtime import files
 from chainer_mgpu._runtime.files import replacing
 
 NEEDS = ["size", "label_names"]
@@ -23,6 +27,23 @@ def test_unusable_settings_are_refused_by_name(tmp_path, text):
     (tmp_path / "settings.json").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=r"settings\.json"):
         experiment.read_settings(tmp_path, NEEDS)
+
+
+def test_settings_that_are_held_are_waited_for_and_never_taken_as_missing(tmp_path, monkeypatch):
+    (tmp_path / "settings.json").write_text('{"size": 64}', encoding="utf-8")
+    read, refusals = Path.read_bytes, [PermissionError(13, "In use") for _ in range(2)]
+
+    def read_when_free(path):
+        if refusals:
+            raise refusals.pop()
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_when_free)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(files, "RETRY_SECONDS", 0)
+        with pytest.raises(InputError, match="Close the program that holds it"):
+            outputs.settings_if_any(tmp_path)
+    assert outputs.settings_if_any(tmp_path) == {"size": 64}
 
 
 def test_a_float16_model_is_saved_as_a_stock_float32_file(tmp_path):
