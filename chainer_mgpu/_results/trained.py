@@ -20,6 +20,7 @@ from chainer_mgpu._results.outputs import (
     read_settings,
 )
 from chainer_mgpu._runtime.messages import quote
+from chainer_mgpu._runtime.sizes import Size, shape_of
 from chainer_mgpu.checkpoint import load_weights
 from chainer_mgpu.checkpoint.state.links import list_values
 from chainer_mgpu.data.files.depth import FULL, check_range
@@ -86,14 +87,14 @@ def broken_model(path: Path, sign: str) -> InputError:
     )
 
 
-def run_on_blank(model: chainer.Link, size: int, dtype: Any = None) -> Any:
+def run_on_blank(model: chainer.Link, size: Size, dtype: Any = None) -> Any:
     """The output for one blank picture. It also gives lazy parameters their shapes."""
     with (
         chainer.using_config("train", False),
         chainer.no_backprop_mode(),
         chainer.using_device(model.device),
     ):
-        return model(model.xp.zeros((1, 3, size, size), dtype or chainer.get_dtype()))
+        return model(model.xp.zeros((1, 3, *shape_of(size)), dtype or chainer.get_dtype()))
 
 
 def find_pretrained(source: str | os.PathLike[str], downloads: str) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import trange
@@ -12,6 +13,7 @@ from tqdm import trange
 from chainer_mgpu._drawing.tables import format_table
 from chainer_mgpu._runtime.flag_types import whole_number
 from chainer_mgpu._runtime.messages import printable, quote
+from chainer_mgpu._runtime.sizes import parse_size, shape_of, spell_size
 from chainer_mgpu.check_data import charts
 from chainer_mgpu.check_data.summary import Summary, summarize
 from chainer_mgpu.data.detection import add_exif_flag
@@ -22,6 +24,7 @@ from chainer_mgpu.data.files.tree import Tree
 from chainer_mgpu.data.json_lines import JsonLinesDataset
 from chainer_mgpu.data.readiness import review
 from chainer_mgpu.data.selection import select
+from chainer_mgpu.detection.fpn.sizing import choose_size
 from chainer_mgpu.errors import BAD_INPUT_EXIT_CODE, InputError, MgpuWarning, RunError
 
 # The words of ``train --task``, and their nouns.
@@ -52,9 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pixel_range_flag(parser)
     parser.add_argument(
         "--size",
-        type=whole_number(1, 10**6),
-        default=256,  # of the default detector
-        help="the detector's input, against which objects are too small (default: %(default)s)",
+        type=parse_size,
+        help="the --size that you will train with (default: as train chooses it on a CPU)",
     )
     parser.add_argument(
         "--tile", type=whole_number(1, 10**6), help="the --tile that you will train with"
@@ -107,7 +109,8 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
                 raise InputError(f"{tree.name}: no picture of {name} can be read. Replace them.")
         if "train" in splits and "val" in splits:
             train, val = select([found], splits["train"]), select([found], splits["val"])
-            review(train, val, args.size, args.tile, problems)
+            size = _input_size(args, train) if found.bboxes else None
+            review(train, val, size, args.tile, problems)
     counts = {name: found.count_classes(examples) for name, examples in splits.items()}
     for name, number in zip(found.label_names, counts.get("train", ()), strict=False):
         if not number:
@@ -134,6 +137,12 @@ def _check_images(args: argparse.Namespace, problems: Problems) -> None:
         rows.append(["(with no box)", *(f"{number:,}" for number in empty)])
     print(format_table(["<", *[">9"] * (len(counts) + 1)], rows), end="\n\n")
     _draw(found, counts or {"all": total}, Path(args.out))
+
+
+def _input_size(args: argparse.Namespace, train: Any) -> str:
+    """That of the default detector."""
+    given = args.size or args.tile
+    return spell_size(shape_of(given) if given else choose_size(train))
 
 
 def _draw(found: Summary, counts: dict[str, np.ndarray], out: Path) -> None:

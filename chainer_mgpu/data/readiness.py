@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from chainer_mgpu._runtime.messages import join_few, printable, quote
+from chainer_mgpu._runtime.sizes import Size, shape_of
 from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.data.files.contents import find_equal_files
 from chainer_mgpu.data.files.copies import find_originals
@@ -25,7 +26,7 @@ _DEPTHS_SAMPLED = 32
 
 
 def check_for_training(
-    train: Any, val: Any, *, size: int | None = None, tile: int | None = None
+    train: Any, val: Any, *, size: Size | None = None, tile: int | None = None
 ) -> None:
     """Refuse data that cannot train a model, and warn of data that would mislead.
 
@@ -36,7 +37,7 @@ def check_for_training(
     Args:
         train: A ``DetectionDataset`` or a ``ClassificationDataset``.
         val: The validation set, of the same kind.
-        size: The side of a detector's input.
+        size: The side of a detector's input, or as in ``"640x384"`` if pictures keep their shape.
         tile: The side of the windows that it is trained on, if not on whole pictures.
     """
     problems = Problems()
@@ -44,7 +45,7 @@ def check_for_training(
     problems.tell(os.path.dirname(train.path(0)))
 
 
-def review(train: Any, val: Any, size: int | None, tile: int | None, problems: Problems) -> None:
+def review(train: Any, val: Any, size: Size | None, tile: int | None, problems: Problems) -> None:
     """:func:`check_for_training`, with what it finds added to ``problems``."""
     with problems.collecting():
         if isinstance(train, BoxedPictures):
@@ -93,20 +94,23 @@ def _check_classes(train: Any) -> None:
         )
 
 
-def _note_small_objects(train: Any, size: int, tile: int | None, problems: Problems) -> None:
+def _note_small_objects(train: Any, size: Size, tile: int | None, problems: Problems) -> None:
     n_small, n_all = np.zeros((2, len(train.label_names)), int)
     for i in range(len(train)):
         bbox, label, difficult = train.annotation(i)
         window = train.picture_size(i)
         if tile is not None:
             window = np.minimum(window, tile)
-        areas = ((bbox[:, 2:] - bbox[:, :2]) * size / window).prod(axis=1)
+        scale = np.divide(shape_of(size), window)
+        if isinstance(size, str):
+            scale = scale.min() if tile is None else min(shape_of(size)) / tile
+        areas = ((bbox[:, 2:] - bbox[:, :2]) * scale).prod(axis=1)
         np.add.at(n_all, label[~difficult], 1)
         np.add.at(n_small, label[~difficult & (areas < SMALLEST_SIDE**2)], 1)
     labels = np.flatnonzero(n_small > _MOST_SMALL_SHARE * n_all)
     if len(labels):
         names = join_few(quote(train.label_names[label]) for label in labels)
-        advice = f"--tile {2 * size}" if tile is None else "a smaller --tile"
+        advice = f"--tile {2 * min(shape_of(size))}" if tile is None else "a smaller --tile"
         problems.note(
             f"{n_small[labels].sum():,} of the {n_all[labels].sum():,} training boxes of {names} "
             f"shrink to under {SMALLEST_SIDE} pixels a side at --size {size}, which is too small "

@@ -89,23 +89,23 @@ class Augmentation:
         center = corners.mean(axis=1)
         corners = np.clip(corners, source[0], source[1]) - source[0]
         corners = corners * (target[1] - target[0]) / (source[1] - source[0]) + target[0]
-        canvas, corners = self._flip_and_turn(canvas, corners)
+        canvas, corners = self.mirror(canvas, corners)
+        canvas, corners = turn(canvas, corners, self.draw_turns())
         corners = corners.astype(np.float32)
         inside = (window[:2] <= center) & (center < window[2:])
         kept = (inside & (corners[:, 0] < corners[:, 1])).all(axis=1)
         return canvas, corners[kept].reshape(-1, 4), label[kept]
 
-    def _flip_and_turn(
-        self, canvas: np.ndarray, corners: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def mirror(self, canvas: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Flip a picture at random, with the ``(R, 2, 2)`` corners of its boxes."""
         if self.flip and _coin():
             canvas, corners = _mirror(canvas, corners, axis=1)
         if self.vertical_flip and _coin():
             canvas, corners = _mirror(canvas, corners, axis=0)
-        if self.quarter_turns:
-            for _ in range(np.random.randint(4)):
-                canvas, corners = _mirror(cv2.transpose(canvas), corners[:, :, ::-1], axis=0)
         return canvas, corners
+
+    def draw_turns(self) -> int:
+        return np.random.randint(4) if self.quarter_turns else 0
 
     def draw_window(self, shape: np.ndarray, bbox: np.ndarray) -> np.ndarray:
         """Draw the expansion and the crop, as one ``(4,)`` integer box that may leave the image."""
@@ -183,9 +183,15 @@ def choose_augmentation(
     return replace(chosen, flip=FLIPS[flip][0], vertical_flip=FLIPS[flip][1])
 
 
+def turn(canvas: np.ndarray, corners: np.ndarray, n_turns: int) -> tuple[np.ndarray, np.ndarray]:
+    for _ in range(n_turns):
+        canvas, corners = _mirror(cv2.transpose(canvas), corners[:, :, ::-1], axis=0)
+    return canvas, corners
+
+
 def _mirror(canvas: np.ndarray, corners: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     mirrored = corners.copy()
-    mirrored[:, :, axis] = len(canvas) - corners[:, ::-1, axis]
+    mirrored[:, :, axis] = canvas.shape[axis] - corners[:, ::-1, axis]
     return cv2.flip(canvas, axis), mirrored
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from chainer_mgpu.detection.augmentation import Augmentation
 from chainer_mgpu.detection.fitting import Fitting, Stretch
+from chainer_mgpu.detection.fpn.coder import PlaceCoder
 from chainer_mgpu.detection.ssd.coder import BoxCoder
 
 
@@ -17,6 +18,13 @@ class Coder(Protocol):
     @property
     def fitting(self) -> Fitting:
         """Prepares a picture for the network, and takes boxes back to the picture."""
+
+    @property
+    def cuts_crops(self) -> bool:
+        """Whether an example is a small part of a picture, at the input's scale.
+
+        Such a coder is also given the difficult objects, with a negative label.
+        """
 
     def targets(
         self, pixels: np.ndarray, bbox: np.ndarray, label: np.ndarray, augmentation: Augmentation
@@ -32,11 +40,13 @@ class Coder(Protocol):
 
 def coder_of(model: Any) -> Coder:
     """The coder of one of our networks, or of any ChainerCV ``SSD``."""
-    return BoxCoder.of(model)
+    return model.coder if isinstance(model.coder, PlaceCoder) else BoxCoder.of(model)
 
 
 def fitting_of(model: Any) -> Fitting:
     """As ``coder_of(model).fitting``, but also for a detector with a ``predict`` of its own."""
+    if isinstance(getattr(model, "coder", None), PlaceCoder):
+        return model.coder.fitting
     return Stretch((model.insize, model.insize), model.mean)
 
 

@@ -14,6 +14,7 @@ from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu.detection import tiles
 from chainer_mgpu.detection.boxes import choose_boxes, suppress_by_class
 from chainer_mgpu.detection.coding import coder_of, fitting_of, tile_of
+from chainer_mgpu.detection.fpn.network import FPN
 from chainer_mgpu.detection.ssd.default_boxes import object_shares
 from chainer_mgpu.detection.ssd.loss import weight_dtype
 
@@ -51,7 +52,7 @@ def detect(
     After :func:`use_tiles`, each image is searched in overlapping windows.
 
     Args:
-        model: A ChainerCV detector.
+        model: From ``build_model``, or a ChainerCV detector.
         imgs: ``(3, H, W)`` RGB images with values from 0 to 255.
         max_candidates: How many (box, class) pairs of an image enter non-maximum suppression,
             best first, or None for all. A score above 0.5 always does.
@@ -120,7 +121,9 @@ def _detect_whole(
             found = zip(*model.predict(imgs), strict=True)
             return [Detections(*map(chainer.backends.cuda.to_cpu, arrays)) for arrays in found]
         coder = coder_of(model)
-        x = np.stack([coder.fitting.prepare(img) for img in imgs]).astype(weight_dtype(model))
+        x = np.stack([coder.fitting.prepare(img) for img in imgs])
+        if isinstance(model, SSD):  # an FPN takes uint8
+            x = x.astype(weight_dtype(model))
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             outputs = model(device.send(x))
         offsets, logits = (
@@ -138,5 +141,7 @@ def _detect_whole(
 
 
 def _predicts_by_itself(model: Any) -> bool:
+    if isinstance(model, FPN):
+        return False
     kind = type(model)
     return kind.predict is not SSD.predict or kind._prepare is not SSD._prepare

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-Shape = tuple[int, int]  # height, width
+from chainer_mgpu._runtime.sizes import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +73,11 @@ class Letterbox(Fitting):
         height, width = self.extent(pixels.shape[:2])
         picture = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
         return np.asarray(picture)
+
+    def shrink(self, pixels: np.ndarray) -> np.ndarray:
+        """As :meth:`resize`, but a small picture is left as it is."""
+        is_small = all(np.less_equal(pixels.shape[:2], self.size))
+        return pixels if is_small else self.resize(pixels)
 
     def prepare(self, img: np.ndarray) -> np.ndarray:
         pixels = self.resize(to_pixels(img))

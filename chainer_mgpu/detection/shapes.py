@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,9 @@ _OBJECT = (
 )
 
 
-def write_shapes(root: Path, n_train: int = 400, n_val: int = 60) -> None:
+def write_shapes(root: str | os.PathLike[str], n_train: int = 400, n_val: int = 60) -> None:
     """Write pictures of circles, squares and triangles, the same ones every time, into ``root``."""
-    random = np.random.RandomState(0)
+    root, random = Path(root), np.random.RandomState(0)
     for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     for split, count in (("train", n_train), ("val", n_val)):

@@ -13,21 +13,23 @@ from chainer_mgpu.detection import tiles
 from chainer_mgpu.detection.augmentation import Augmentation, choose_augmentation
 from chainer_mgpu.detection.coding import coder_of, tile_of
 from chainer_mgpu.detection.fitting import to_pixels
+from chainer_mgpu.detection.kept_pictures import KeptPictures
 from chainer_mgpu.errors import InputError
 
 Labelled = tuple[np.ndarray, np.ndarray, np.ndarray]  # pixels, bbox, label
 
 
 class TrainingSet:
-    """A detection data set, augmented and encoded for one SSD.
+    """A detection data set, augmented and encoded for one network, to which it keeps no reference.
 
-    An example is ``(img, mb_loc, mb_label)``: ``(3, S, S)`` float32 RGB less the model's mean,
-    ``(K, 4)`` float32 and ``(K,)`` int32. It keeps no reference to the model.
+    For an SSD, an example is ``(img, mb_loc, mb_label)``: ``(3, S, S)`` float32 RGB less the
+    model's mean, ``(K, 4)`` float32 and ``(K,)`` int32. For an FPN it is a crop and its targets.
 
     Args:
-        dataset: A ``DetectionDataset``, whose difficult objects are left out, or any sequence of
+        dataset: A ``DetectionDataset``, whose difficult objects are not learned, or any sequence of
             ChainerCV's ``(img, bbox, label)`` with RGB values from 0 to 255.
-        model: A ChainerCV ``SSD``. After :func:`use_tiles`, an example is a random window.
+        model: From ``build_model``, or any ChainerCV ``SSD``. After :func:`use_tiles`, an example
+            comes from a random window.
         augmentation: ``"full"`` (ChainerCV's recipe), ``"light"``, ``"none"``, or an
             :class:`Augmentation`.
         transform: Your own augmentation, which runs before that one. It takes and returns
@@ -50,6 +52,10 @@ class TrainingSet:
         self._coder = coder_of(model)
         self._transform = transform
         self._tile = tile_of(model)
+        self._kept = None
+        if self._coder.cuts_crops and self._reads_pixels:
+            needs_full_size = self._tile or transform
+            self._kept = KeptPictures(dataset, None if needs_full_size else model.coder.fitting)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -61,7 +67,8 @@ class TrainingSet:
         if self._tile:
             example = tiles.draw_window(*example, self._tile, self._coder.fitting.fill)
         if self._transform:
-            example = _checked(self._transform(*example))
+            pixels, bbox, label = example
+            example = _checked(self._transform(pixels.copy(), bbox[label >= 0], label[label >= 0]))
         return self._coder.targets(*example, self._augmentation)
 
     @property
@@ -70,6 +77,15 @@ class TrainingSet:
         return self._dataset.path
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if self._kept is not None:
+            bbox, label, difficult = self._dataset.annotation(index)
+            pixels = self._kept.read(index)
+            scale = np.divide(pixels.shape[:2], self._dataset.picture_size(index))
+            return (
+                pixels,
+                bbox * np.tile(scale, 2).astype(np.float32),
+                np.where(difficult, -1, label),
+            )
         if self._reads_pixels:  # spares the way through float32 and back
             bbox, label, difficult = self._dataset.annotation(index)
             return self._dataset.read_pixels(index), bbox[~difficult], label[~difficult]
@@ -78,7 +94,7 @@ class TrainingSet:
             raise InputError(
                 f"Example {index} has an image of shape {img.shape}. Give (3, H, W) RGB images."
             )
-        pixels = to_pixels(img).copy()  # a transform may edit it
+        pixels = to_pixels(img)
         return pixels, np.reshape(bbox, (-1, 4)).astype(np.float32), np.asarray(label, np.int32)
 
 

@@ -1,4 +1,4 @@
-"""Weights for an SSD: to start training from, or as a training run left them."""
+"""Weights for a detector: to start training from, or as a training run left them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import http.client
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from chainer.dataset import get_dataset_root
 from chainercv.datasets import voc_bbox_label_names
@@ -15,6 +16,7 @@ from chainercv.utils import download_model
 from chainer_mgpu import pretrained
 from chainer_mgpu._results import trained
 from chainer_mgpu.checkpoint.storage.discovery import read_source
+from chainer_mgpu.detection.fpn.network import FPN, Pyramid, fold_batchnorm
 from chainer_mgpu.detection.ssd.networks import ResNet18Extractor
 from chainer_mgpu.detection.ssd.vgg import load_vgg16
 from chainer_mgpu.errors import InputError
@@ -24,7 +26,7 @@ _VGG16_REPOSITORY = "timm/vgg16.tv_in1k"
 
 
 def load_pretrained(
-    model: SSD, source: str | os.PathLike[str], label_names: Sequence[str] | None = None
+    model: Any, source: str | os.PathLike[str], label_names: Sequence[str] | None = None
 ) -> list[str]:
     """Load the weights to start training from, on the CPU.
 
@@ -40,10 +42,9 @@ def load_pretrained(
         The class layers of a whole network that were reset, such as ``"multibox/conf/0"``.
     """
     extractor = model.extractor
-    if isinstance(extractor, ResNet18Extractor) and (source == "imagenet" or _is_torch(source)):
-        whole = pretrained.ResNet18(None)
-        pretrained.load_imagenet(whole, None if source == "imagenet" else source)
-        extractor.resnet.copyparams(whole)
+    has_resnet = isinstance(extractor, ResNet18Extractor | Pyramid)
+    if has_resnet and (source == "imagenet" or _is_torch(source)):
+        _load_resnet(extractor, None if source == "imagenet" else source)
         return []
     if source in ("imagenet", "voc0712") or _is_torch(source):
         if not isinstance(extractor, VGG16):
@@ -67,8 +68,21 @@ def load_pretrained(
         reset = label_names is not None and tuple(label_names) != voc_bbox_label_names
     else:
         reset = trained.has_other_classes(path, label_names)
-    class_layers = [f"multibox/conf/{i}" for i in range(len(model.multibox.conf))]
+    if isinstance(model, FPN):
+        class_layers = ["head/classes"]
+    else:
+        class_layers = [f"multibox/conf/{i}" for i in range(len(model.multibox.conf))]
     return trained.fine_tune(model, path, class_layers, reset)
+
+
+def _load_resnet(extractor: Any, path: str | os.PathLike[str] | None) -> None:
+    whole = type(extractor.resnet)(None)
+    if isinstance(extractor, Pyramid):
+        whole.repository = extractor.resnet.repository
+    pretrained.load_imagenet(whole, path)
+    if isinstance(extractor, Pyramid):
+        fold_batchnorm(whole)
+    extractor.resnet.copyparams(whole)
 
 
 def _is_torch(source: str | os.PathLike[str]) -> bool:

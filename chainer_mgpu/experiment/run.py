@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import random
 import re
@@ -43,6 +44,13 @@ from chainer_mgpu.experiment.summary import (
 from chainer_mgpu.parallel import StepTimes
 
 
+def default_out(args: argparse.Namespace, data_name: str = "shapes") -> str:
+    if args.data is not None:
+        data = Path(args.data).resolve()
+        data_name = data.stem if data.is_file() else data.name
+    return str(Path("result", re.sub(r'[<>:"|?*]', "_", f"{data_name}-{args.model}")))
+
+
 class Run:
     """Checks the flags, finds the devices, seeds the generators and sets the precision.
 
@@ -53,7 +61,6 @@ class Run:
         devices: This rank's Chainer devices.
         comm: The mpi4py communicator under ``--mpi``, else None.
         is_main: Whether this rank prints and writes results.
-        batchsize: This rank's part of ``--batchsize``.
         updater_options: The keywords for ``ParallelUpdater`` or ``Replicas``.
         saved_settings: The ``settings.json`` of the run that this one goes on from, else empty.
             What a script works out from the data, which may have changed, should come from here.
@@ -66,7 +73,6 @@ class Run:
         self.comm = shared.join_ranks(args)
         self._ranks = Ranks(self.comm)
         self.is_main = self._ranks.rank == 0
-        self.batchsize = shared.share_of_batch(args.batchsize, self.comm)
 
         self.devices = shared.find_devices(args)
         if args.shares is not None and (len(args.shares) != len(self.devices) or 0 in args.shares):
@@ -78,10 +84,7 @@ class Run:
         if all(flag is None for flag in (args.devices, args.gpu, args.gpu0)):
             self._defaulted.add("devices")
         if args.out is None:
-            if args.data is not None:
-                data = Path(args.data).resolve()
-                data_name = data.stem if data.is_file() else data.name
-            args.out = str(Path("result", re.sub(r'[<>:"|?*]', "_", f"{data_name}-{args.model}")))
+            args.out = default_out(args, data_name)
         if Path(args.out).is_file():
             raise InputError(f"--out {args.out} is a file. Name a folder.")
         self._resumed = remembering.find_resumed(args)
@@ -113,6 +116,11 @@ class Run:
             chainer.global_config.dtype = chainer.mixed16
             if any(device.xp is np for device in self.devices):
                 warn("--mixed-precision is for GPUs. On the CPU it is slower than float32.", 2)
+
+    @functools.cached_property
+    def batchsize(self) -> int:
+        """This rank's part of ``--batchsize``, whose default may have waited for the devices."""
+        return shared.share_of_batch(self.args.batchsize, self.comm)
 
     def generate_data(self, write: Callable[[Path], object], what: str) -> Path:
         """Has ``write`` fill a folder inside ``--out``, once, and says that ``what`` is used."""

@@ -15,6 +15,7 @@ import numpy as np
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._results import outputs, trained
+from chainer_mgpu._runtime.sizes import shape_of
 from chainer_mgpu.data.files.depth import check_range
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.pictures import to_pixels
@@ -93,7 +94,8 @@ class TrainedModel:
         """One result for a picture, and a list of results for a list."""
         if not isinstance(picture, (list, tuple)):
             return self._for_each([picture], predict)[0]
-        at_once = int(np.clip(_PIXELS_AT_ONCE // self.settings["size"] ** 2, 1, 32))
+        height, width = shape_of(self.settings["size"])
+        at_once = int(np.clip(_PIXELS_AT_ONCE // (height * width), 1, 32))
         results = []
         for first in range(0, len(picture), at_once):
             batch = picture[first : first + at_once]

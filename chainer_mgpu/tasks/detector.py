@@ -5,19 +5,25 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import Unpack
 
 from chainer_mgpu import detection, experiment
+from chainer_mgpu._runtime.sizes import spell_size
 from chainer_mgpu.data.prefetch.iterator import PrefetchIterator
 from chainer_mgpu.data.readiness import check_for_training
-from chainer_mgpu.detection.models import MODELS
+from chainer_mgpu.detection.fpn.loss import FPNTrainChain
+from chainer_mgpu.detection.fpn.network import FPN
+from chainer_mgpu.detection.fpn.optimizer import use_muon
+from chainer_mgpu.detection.models import MODELS, Recipe
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.experiment.inventory import open_to_score
 from chainer_mgpu.inference.detector import TrainedDetector
 from chainer_mgpu.parallel import ParallelUpdater
+from chainer_mgpu.tasks import detector_defaults as defaults
 from chainer_mgpu.tasks import trainable
 from chainer_mgpu.tasks.calls import showing
 from chainer_mgpu.tasks.options import DetectorOptions, PathLike
@@ -88,7 +94,7 @@ def make_parser(description: str | None = None) -> experiment.ArgumentParser:
     """A parser with the flags of ``chainer-mgpu train --task detect``."""
     parser = experiment.ArgumentParser(description)
     experiment.add_training_flags(parser, list(MODELS), "a labelled folder, or voc for VOC07+12")
-    experiment.add_image_flags(parser, inherited=["tile"])
+    experiment.add_image_flags(parser, inherited=["tile"], oblong=True)
     detection.add_exif_flag(parser)
     experiment.add_pixel_range_flag(parser)
     experiment.add_network_flag(parser)
@@ -121,39 +127,42 @@ def make_parser(description: str | None = None) -> experiment.ArgumentParser:
         "--freeze",
         type=experiment.whole_number(0, 4),
         metavar="N",
-        help="stages of ssd-resnet18 to keep fixed, from the stem on (default: 2 when pretrained)",
+        help="stages of a pretrained ResNet to keep fixed, from the stem on (default: 2 or 3)",
     )
     return parser
 
 
 def prepare(args: argparse.Namespace) -> Training[Detector]:
     """Open the data, and build the model and the trainer that ``args`` ask for."""
-    _fill_defaults(args)
-    recipe = MODELS[args.model].recipe
+    defaults.choose_model(args)
+    experiment.fill_defaults(args, exif_boxes="auto", quarter_turns=False)
     run = experiment.Run(args)
 
     root = args.data or run.generate_data(detection.write_shapes, "a set of shapes")
     train = detection.open_split(root, args.train_split, args.exif_boxes, args.pixel_range)
     val = detection.open_split(root, args.val_split, args.exif_boxes, args.pixel_range)
     label_names = list(train.label_names)
+    recipe = defaults.follow_recipe(make_parser(), run, train)
 
     network = experiment.load_function(args.network)
     model = detection.build_model(args.model, len(label_names), args.size, network=network)
-    check_for_training(train, val, size=model.insize, tile=args.tile)
+    is_fpn = isinstance(model, FPN)
+    size = spell_size(model.size) if is_fpn else model.insize
+    check_for_training(train, val, size=size, tile=args.tile)
     train, val = run.track_data(train, val)
     experiment.fill_defaults(args, iteration=recipe.length(len(train), args.batchsize))
     model.use_preset("evaluate")
     detection.use_tiles(model, args.tile, train)
-    weights = _load_first_weights(args, run, model, train)
+    weights, is_reset = _load_first_weights(args, run, model, train)
 
-    count_empty = _counts_empty_pictures(args, run, train)
-    chain = detection.MultiboxTrainChain(model, count_empty=count_empty)
     optimizer = recipe.make_optimizer()
-    run.setup_optimizer(optimizer, chain)
-    recipe.add_hooks(model)
+    if is_fpn:
+        loss = _set_up_fpn(run, recipe, model, optimizer, train)
+    else:
+        loss = _set_up_ssd(run, recipe, model, optimizer, train, is_reset)
     if args.freeze:
         model.extractor.resnet.freeze(args.freeze)
-        weights += f", {args.freeze} of 4 stages frozen"
+        weights += f", {args.freeze} stages frozen"
 
     augmentation = detection.choose_augmentation(args.augment, args.flip, args.quarter_turns)
     transform = experiment.load_function(args.transform)
@@ -161,6 +170,7 @@ def prepare(args: argparse.Namespace) -> Training[Detector]:
     schedule = experiment.Schedule.from_flags(
         args, len(train), warmup=recipe.warmup, step=recipe.step
     )
+    schedule = defaults.thin_out_validations(args, recipe, schedule)
     evaluator = detection.DetectionEvaluator(
         run.val_iterator(detection.ValidationSet(val, label_names)),
         model,
@@ -172,7 +182,7 @@ def prepare(args: argparse.Namespace) -> Training[Detector]:
     updater = ParallelUpdater(
         run.train_iterator(examples),
         optimizer,
-        shard_weight=chain.shard_weight,
+        shard_weight=loss.shard_weight,
         **run.updater_options,
     )
     trainer = run.make_trainer(updater, schedule)
@@ -187,14 +197,15 @@ def prepare(args: argparse.Namespace) -> Training[Detector]:
         summary={
             "data": f"{root}: {len(train)} to train on, {len(val)} to validate, "
             f"{len(label_names)} classes, {args.augment} augmentation",
-            "model": f"{args.network or args.model} at {model.insize} px, {weights}",
-            "boxes": f"{args.default_boxes} default boxes, on {seen}",
+            "model": f"{args.network or args.model} at {size} px, {weights}",
+            "boxes": f"{loss.summary} {seen}",
         },
         settings={
             "task": "detect",
             "label_names": label_names,
-            "size": model.insize,
-            "count_empty": count_empty,
+            "size": size,
+            "default_model": defaults.default_model_at_the_start(run),
+            **loss.settings,
         },
         patience=args.patience,
         tensorboard=args.tensorboard,
@@ -202,30 +213,50 @@ def prepare(args: argparse.Namespace) -> Training[Detector]:
     return Training(run, model, trainer, val, functools.partial(Detector.load, network=network))
 
 
-def _fill_defaults(args: argparse.Namespace) -> None:
-    fill = functools.partial(experiment.fill_defaults, args)
-    if args.network:  # --model then chooses only the recipe
-        fill(model="ssd-tiny", pretrained="none")
-    fill(model={None: "ssd-tiny", "voc": "ssd300"}.get(args.data, "ssd-resnet18"))
-    fill(exif_boxes="auto", quarter_turns=False)
-    row = MODELS[args.model]
-    if args.tile and row.takes_any_size:
-        fill(size=args.tile)
-    if args.data is None and args.model == "ssd-tiny":
-        fill(iteration=500, size=128)
-    recipe = row.recipe
-    fill(batchsize=recipe.batchsize, lr=recipe.lr)
-    fill(augment=recipe.augment, pretrained=recipe.pretrained)
-    if row.freeze is not None and args.pretrained != "none" and not args.network:
-        fill(freeze=row.freeze)
-    elif args.freeze:
-        raise InputError("--freeze is for a pretrained ssd-resnet18. Leave it out.")
+class _Loss(NamedTuple):
+    """What the rest of a run needs to know of one family of detectors."""
+
+    shard_weight: Callable[[Any], int] | None
+    summary: str
+    settings: dict[str, Any]
+
+
+def _set_up_fpn(
+    run: experiment.Run, recipe: Recipe, model: Any, optimizer: Any, train: Any
+) -> _Loss:
+    if run.args.default_boxes:
+        raise InputError(f"{run.args.model} has no default boxes. Leave out --default-boxes.")
+    defaults.choose_crop(run, recipe, model, train)
+    run.setup_optimizer(optimizer, FPNTrainChain(model))
+    use_muon(optimizer, model)
+    crop = spell_size(model.crop)
+    return _Loss(None, f"learned on crops of {crop} px, and found on", {"crop": crop})
+
+
+def _set_up_ssd(
+    run: experiment.Run, recipe: Recipe, model: Any, optimizer: Any, train: Any, is_reset: bool
+) -> _Loss:
+    args = run.args
+    args.default_boxes = detection.choose_default_boxes(
+        model,
+        train,
+        args.default_boxes,
+        quarter_turns=args.quarter_turns,
+        resume_from=[args.resume, args.out],
+        pretrained=None if is_reset else args.pretrained,  # the boxes belong to the weights
+    )
+    count_empty = _counts_empty_pictures(args, run, train)
+    chain = detection.MultiboxTrainChain(model, count_empty=count_empty)
+    run.setup_optimizer(optimizer, chain)
+    recipe.add_hooks(model)
+    summary = f"{args.default_boxes} default boxes, on"
+    return _Loss(chain.shard_weight, summary, {"count_empty": count_empty})
 
 
 def _load_first_weights(
     args: argparse.Namespace, run: experiment.Run, model: Any, train: Any
-) -> str:
-    """Also chooses the default boxes, which belong to the weights. Says where these come from."""
+) -> tuple[str, bool]:
+    """Says where they come from, and whether their class layers were reset."""
     weights, reset = "random weights", []
     if run.has_weights:
         weights = "weights from the checkpoint"
@@ -234,15 +265,7 @@ def _load_first_weights(
         weights = f"weights from {args.pretrained}"
         if reset:
             weights += f", class layers reset: {', '.join(reset)}"
-    args.default_boxes = detection.choose_default_boxes(
-        model,
-        train,
-        args.default_boxes,
-        quarter_turns=args.quarter_turns,
-        resume_from=[args.resume, args.out],
-        pretrained=None if reset else args.pretrained,
-    )
-    return weights
+    return weights, bool(reset)
 
 
 def _counts_empty_pictures(args: argparse.Namespace, run: experiment.Run, train: Any) -> bool:

@@ -34,6 +34,16 @@ def test_every_problem_is_listed_with_its_file(tmp_path, capsys):
             assert np.asarray(picture).std() > 5
 
 
+def test_objects_are_too_small_only_if_they_are_at_the_size_that_training_chooses(tmp_path, capsys):
+    for split in ("train", "val"):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        Image.new("RGB", (1600, 200), "red").save(tmp_path / "data" / split / "a.jpg")
+        write(tmp_path / "data" / split / "a.txt", "0 0.5 0.5 0.01 0.08")
+    assert "shrink" not in check(capsys, tmp_path / "data", tmp_path / "out")[1]
+    main(["check-data", str(tmp_path / "data"), "--out", str(tmp_path / "out"), "--size", "256x64"])
+    assert "pixels a side at --size 256x64" in capsys.readouterr().out
+
+
 def test_clean_classes_pass_even_with_the_pictures_among_them(tmp_path, capsys):
     for name in ("cat/1.png", "cat/2.png", "_dog/1.png", "_dog/2.png", "_dog/3.png"):
         write_image(tmp_path / name)

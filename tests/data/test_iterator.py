@@ -271,7 +271,7 @@ def test_balance_gives_each_class_an_equal_share():
 )
 def test_the_default_worker_count_respects_memory(monkeypatch, free_mb, dataset_mb, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32), raising=False)
-    monkeypatch.setattr(loaders, "_free_memory", lambda: free_mb * 2**20)
+    monkeypatch.setattr(loaders, "free_memory", lambda: free_mb * 2**20)
     monkeypatch.setattr(
         "chainer_mgpu.data.prefetch.iterator.pickled_size", lambda *_: dataset_mb * 2**20
     )

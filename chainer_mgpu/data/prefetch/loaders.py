@@ -36,7 +36,7 @@ def default_loader_count(dataset_bytes: int) -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     # While it starts, a loader holds the data set twice: pickled and unpickled.
-    affordable = _free_memory() // 2 // (_LOADER_BYTES + 2 * dataset_bytes)
+    affordable = free_memory() // 2 // (_LOADER_BYTES + 2 * dataset_bytes)
     return min(max(cores - 1, 1), _MAX_DEFAULT_LOADERS, affordable)
 
 
@@ -47,7 +47,7 @@ def name_examples(dataset: Examples, indices: Sequence[int]) -> str:
     return join_few(dict.fromkeys(names), _MOST_NAMED)
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     free = psutil.virtual_memory().available
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no container, or no limit

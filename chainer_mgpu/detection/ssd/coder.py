@@ -24,6 +24,8 @@ class BoxCoder:
         fitting: How a picture enters the network.
     """
 
+    cuts_crops = False
+
     def __init__(
         self, default_bbox: np.ndarray, variance: tuple[float, float], fitting: Stretch
     ) -> None:

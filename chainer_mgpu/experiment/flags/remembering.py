@@ -95,13 +95,13 @@ def remember(parser: argparse.ArgumentParser, args: Flags, never: Collection[str
                     f"{quote(settings[name])}. A saved file never starts code, so give that again."
                 )
         sources.resumed = _flags_to_resume(settings, sources) - set(never)
-        _take(parser, args, args.resume, settings, sources.resumed)
+        take(parser, args, args.resume, settings, sources.resumed)
         if args.out is None and Path(args.resume).is_dir():
             args.out = args.resume
     source: Any = getattr(args, "pretrained", None)
     if "pretrained" not in sources.resumed and is_a_path(source) and _is_of_a_run(source):
         settings = outputs.read_settings(source)
-        _take(parser, args, source, settings, _flags_to_inherit(args, settings))
+        take(parser, args, source, settings, _flags_to_inherit(args, settings))
 
 
 def find_resumed(args: argparse.Namespace) -> Path | None:
@@ -146,7 +146,7 @@ def _flags_to_inherit(args: Flags, settings: Mapping[str, Any]) -> set[str]:
     return names - sources.given - sources.resumed
 
 
-def _take(
+def take(
     parser: argparse.ArgumentParser,
     args: Flags,
     run: str,

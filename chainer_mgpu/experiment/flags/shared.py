@@ -15,6 +15,7 @@ from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._runtime.flag_types import path, real_number, whole_number
 from chainer_mgpu._runtime.mpiexec import count_ranks
 from chainer_mgpu._runtime.ranks import Communicator
+from chainer_mgpu._runtime.sizes import parse_size
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.experiment.flags.command import ArgumentParser
 
@@ -157,18 +158,26 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_image_flags(parser: argparse.ArgumentParser, inherited: Sequence[str] = ()) -> None:
+def add_image_flags(
+    parser: argparse.ArgumentParser, inherited: Sequence[str] = (), *, oblong: bool = False
+) -> None:
     """Adds ``--train-split``, ``--val-split``, ``--size`` and ``--pretrained``.
 
     ``--pretrained FOLDER`` takes that run's ``model``, ``size`` and ``pixel_range`` unless they
-    are given, and so it does the flags that ``inherited`` names, such as ``["tile"]``.
+    are given, and so it does the flags that ``inherited`` names, such as ``["tile"]``. With
+    ``oblong``, a size may also be a string such as ``"640x384"``.
     """
     if isinstance(parser, ArgumentParser):
         parser._inherited = ["model", "size", "pixel_range", *inherited]
     add = parser.add_argument_group("pictures").add_argument
     add("--train-split", default="train", metavar="NAME", help="(default: train)")
     add("--val-split", default="val", metavar="NAME", help="(default: val)")
-    add("--size", type=whole_number(16, 4096), metavar="PIXELS", help="side of the network's input")
+    add(
+        "--size",
+        type=parse_size if oblong else whole_number(16, 4096),
+        metavar="PIXELS",
+        help="side of the network's input" + ", or both as in 640x384" * oblong,
+    )
     add(
         "--pretrained",
         "--pretrained-model",

@@ -12,8 +12,9 @@ import onnx_chainer
 
 from chainer_mgpu import __version__
 from chainer_mgpu._results.trained import describe_model
+from chainer_mgpu.detection.fpn.network import FPN
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.inference.onnx import checks, pipelines, ssd
+from chainer_mgpu.inference.onnx import checks, fpn, pipelines, ssd
 from chainer_mgpu.inference.onnx.graph import Graph
 from chainer_mgpu.inference.onnx.pipelines import Description
 
@@ -36,12 +37,12 @@ def build_file(loaded: Any, network_only: bool) -> tuple[bytes, dict[str, Any]]:
         resized = pipelines.add_classifier(graph, description)
         checks.check_classifier(graph, resized, model, description)
     else:
-        family = ssd
+        family = fpn if isinstance(model, FPN) else ssd
         description = family.describe(model)
         graph = Graph(_export_network(model, description, network_only))
-        boxes, scores = family.add_candidates(graph, pipelines.add_picture(graph, tile), model)
-        pipelines.add_suppression(graph, boxes, scores, model.nms_thresh, tile)
-        checks.check_detector(graph, boxes, scores, model, description, tile)
+        found = family.add_candidates(graph, pipelines.add_picture(graph, tile), model)
+        pipelines.add_suppression(graph, found.boxes, found.scores, model.nms_thresh, tile)
+        checks.check_detector(graph, found, model, description, tile)
         facts |= {"score_thresh": model.score_thresh, "nms_thresh": model.nms_thresh}
 
     # The checks have thus also shown that the description prepares and decodes rightly.

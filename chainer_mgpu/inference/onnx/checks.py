@@ -16,7 +16,7 @@ from chainer_mgpu.detection.detecting import Detections, detect
 from chainer_mgpu.detection.drawing import clip_to_picture
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.inference.onnx.graph import Graph
-from chainer_mgpu.inference.onnx.pipelines import Description
+from chainer_mgpu.inference.onnx.pipelines import Candidates, Description
 
 _SCORE_TOLERANCE = 2e-3
 _PIXEL_TOLERANCE = 2  # levels: each of the two passes of a resize may round the other way
@@ -36,19 +36,25 @@ def check_classifier(graph: Graph, resized: str, net: Any, description: Descript
 
 
 def check_detector(
-    graph: Graph, boxes: str, scores: str, model: Any, description: Description, tile: int | None
+    graph: Graph, found: Candidates, model: Any, description: Description, tile: int | None
 ) -> None:
     """Suppression is checked on its own, as rounding may change which of two equal boxes stays."""
-    session, unfiltered = _session(graph, boxes, scores), copy.copy(model)
+    session, unfiltered = _session(graph, *filter(None, found)), copy.copy(model)
     unfiltered.score_thresh, unfiltered.nms_thresh, unfiltered.tile = 0, None, None
     for pixels in _pictures(description, tile):
         shape = pixels.shape[:2]
         feed = {"image": pixels, "score_thresh": np.ones(1, np.float32)}
-        xyxy, all_scores = session.run([boxes, scores], feed)
+        xyxy, all_scores = session.run([found.boxes, found.scores], feed)
         bbox = xyxy[:, _SWAP_X_AND_Y]
-        (expected,) = detect(unfiltered, [pixels.transpose(2, 0, 1)], None)
+        img = pixels.transpose(2, 0, 1)
+        if found.resized:  # checked on its own, as a classifier's is
+            ((img,),) = session.run([found.resized], feed)
+            resized = model.coder.fitting.resize(pixels).transpose(2, 0, 1)
+            _require_close("resized pixels", img, resized, _PIXEL_TOLERANCE)
+        (expected,) = detect(unfiltered, [img], None)
         _require_close("scores", all_scores.ravel(), expected.score, _SCORE_TOLERANCE)
-        ours, theirs = ((b / (shape * 2)).clip(0, 1) for b in (bbox, expected.bbox[: len(bbox)]))
+        ours = (bbox / (shape * 2)).clip(0, 1)
+        theirs = (expected.bbox[: len(bbox)] / (img.shape[1:] * 2)).clip(0, 1)
         _require_close("boxes", ours, theirs, _BOX_TOLERANCE)
 
         feed["score_thresh"] = np.sort(all_scores, axis=None)[-_CANDIDATES:][:1]

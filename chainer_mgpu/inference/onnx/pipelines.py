@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chainer_mgpu.inference.onnx.graph import Graph, floats, ints
+from chainer_mgpu.inference.onnx.graph import Graph, Value, floats, ints
 
 _ALL_BOXES = 2**31 - 1  # as the most that suppression keeps of one class
 
@@ -18,6 +18,17 @@ class Description(NamedTuple):
     width: int
     outputs: list[str]
     facts: dict[str, Any]
+
+
+class Candidates(NamedTuple):
+    """The names of ``(K, 4)`` boxes, as xyxy in the picture, and of their ``(C, K)`` scores.
+
+    ``resized`` is the picture at the input's scale, if that was rounded to whole levels.
+    """
+
+    boxes: str
+    scores: str
+    resized: str | None = None
 
 
 def describe_classifier(size: int) -> Description:
@@ -43,16 +54,20 @@ def picture_extent(graph: Graph) -> str:
     return graph.cast(extent, np.float32)
 
 
+def add_smooth_resize(graph: Graph, x: str, shape: Value) -> str:
+    """Pillow's bilinear resize to ``(H, W)``: the width and then the height, each in 8 bits."""
+    options = {"mode": "linear", "antialias": 1, "exclude_outside": 1}
+    width = graph.add("Gather", shape, ints(1))
+    narrow = graph.add("Concat", graph.add("Shape", x, end=3), width, axis=0)
+    for sizes in (narrow, graph.add("Concat", ints(1, 3), shape, axis=0)):
+        x = graph.add("Resize", x, "", "", sizes, **options)
+        x = graph.add("Floor", graph.add("Add", x, floats(0.5)))
+    return x
+
+
 def add_classifier(graph: Graph, description: Description) -> str:
     """Returns the resized picture that enters the network."""
-    x = add_picture(graph)
-    # Pillow scales the width and then the height, and rounds to 8 bits after each.
-    options = {"mode": "linear", "antialias": 1, "exclude_outside": 1}
-    height = graph.add("Shape", x, start=2, end=3)
-    narrow = graph.add("Concat", ints(1, 3), height, ints(description.width), axis=0)
-    for shape in (narrow, ints(1, 3, description.height, description.width)):
-        x = graph.add("Resize", x, "", "", shape, **options)
-        x = graph.add("Floor", graph.add("Add", x, floats(0.5)))
+    x = add_smooth_resize(graph, add_picture(graph), ints(description.height, description.width))
     (logits,) = graph.add_network(x)
     probabilities = graph.add("Reshape", graph.add("Softmax", logits, axis=1), ints(-1))
     graph.output("probabilities", probabilities, np.float32, ["classes"])

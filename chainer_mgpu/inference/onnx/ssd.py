@@ -1,4 +1,4 @@
-"""All that an ONNX file has of SSD. Another family of detectors needs the same two functions."""
+"""All that an ONNX file has of SSD."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from chainer_mgpu.detection.ssd.coder import MAX_LOG_SCALE, BoxCoder
 from chainer_mgpu.inference.onnx.graph import Graph, floats, ints
-from chainer_mgpu.inference.onnx.pipelines import Description, picture_extent
+from chainer_mgpu.inference.onnx.pipelines import Candidates, Description, picture_extent
 
 
 def describe(model: Any) -> Description:
@@ -24,8 +24,7 @@ def describe(model: Any) -> Description:
     return Description(model.insize, model.insize, ["offsets", "logits"], facts)
 
 
-def add_candidates(graph: Graph, picture: str, model: Any) -> tuple[str, str]:
-    """From ``(1, 3, H, W)`` pixels to ``(K, 4)`` boxes, xyxy in those, and ``(C, K)`` scores."""
+def add_candidates(graph: Graph, picture: str, model: Any) -> Candidates:
     size = model.insize
     x = graph.add("Resize", picture, "", "", ints(1, 3, size, size), mode="linear")
     x = graph.add("Sub", x, _mean(model).reshape(1, 3, 1, 1))
@@ -35,7 +34,7 @@ def add_candidates(graph: Graph, picture: str, model: Any) -> tuple[str, str]:
     )
     boxes = graph.add("Mul", graph.add("Div", xyxy, floats(size)), picture_extent(graph))
     scores = graph.columns(graph.add("Softmax", logits, axis=1), 1, model.n_fg_class + 1)
-    return boxes, graph.add("Transpose", scores)
+    return Candidates(boxes, graph.add("Transpose", scores))
 
 
 def _mean(model: Any) -> np.ndarray:

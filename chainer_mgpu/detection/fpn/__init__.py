@@ -1,0 +1,1 @@
+"""A detector with a feature pyramid and no default boxes, which trains on crops."""
