@@ -37,7 +37,7 @@ ROWS = {
         "stepper",
         "ways",
         "batchnorm_choice",
-        "divided_loss retries",
+        "divided divided_loss retries",
         "probe step",
         "batch between_ranks weighting workers",
         "rules",

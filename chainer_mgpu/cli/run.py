@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--per-device",
         action="store_true",
-        help="start the script once for each device: for ChainerMN, and updaters of its own",
+        help="for a ChainerMN script: start it once for each device",
     )
     add(
         "--workers",

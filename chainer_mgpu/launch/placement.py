@@ -19,11 +19,8 @@ _originals: weakref.WeakKeyDictionary[chainer.Link, chainer.Link] = weakref.Weak
 
 
 def install(devices: list[Device]) -> None:
-    """A GPU among ``devices`` stays itself. Any other becomes the first of them, or the CPU."""
-    gpus = {device.device.id: device for device in devices if is_gpu(device)}
-    other = next(iter(gpus.values()), devices[0])
-    cuda.choose_device = lambda number: gpus.get(number, other)
-    if not gpus:
+    choose_among(devices)
+    if not any(map(is_gpu, devices)):
         return
 
     @around(chainer.Link, "copy")
@@ -39,6 +36,13 @@ def install(devices: list[Device]) -> None:
         if device is not None and is_gpu(device):
             evaluator.device = device
         return stock(evaluator, *args, **kwargs)
+
+
+def choose_among(devices: list[Device]) -> None:
+    """A GPU among ``devices`` stays itself. Any other becomes the first of them, or the CPU."""
+    gpus = {device.device.id: device for device in devices if is_gpu(device)}
+    other = next(iter(gpus.values()), devices[0])
+    cuda.choose_device = lambda number: gpus.get(number, other)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.checks.cudnn import prepare_gpus
-from chainer_mgpu._cuda.devices import describe, is_gpu, parse_devices
+from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._runtime.power import keep_full_speed
-from chainer_mgpu.launch import context, old_names, placement, randomness, trainers
+from chainer_mgpu.launch import (
+    context,
+    evaluators,
+    old_names,
+    own_steps,
+    placement,
+    randomness,
+    trainers,
+    updaters,
+)
 from chainer_mgpu.launch.command import Command
-from chainer_mgpu.launch.one_process import mode as one_process
-from chainer_mgpu.launch.per_device import mode as per_device
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 from chainer_mgpu.launch.resuming.history import History
 
@@ -17,17 +24,14 @@ from chainer_mgpu.launch.resuming.history import History
 def prepare(command: Command, comm: LocalCommunicator | None) -> History | None:
     """``comm`` is None without ``--per-device``. Only the first process gets a history."""
     devices = parse_devices(command.devices, "--devices")
-    own = devices if comm is None else [devices[comm.rank]]
+    own = devices if comm is None or comm.rank == 0 else [devices[comm.rank]]
     keep_full_speed()
-    if gpus := sorted({device.device.id for device in own if is_gpu(device)}):
-        prepare_gpus(gpus)
+    if is_gpu(own[0]):
+        prepare_gpus([own[0].device.id])
 
     context.current = current = context.Context(own, comm, command.workers)
-    if comm is None:
-        one_process.install(current)
-    else:
-        current.tell(f"One process runs on each of {', '.join(map(describe, devices))}.")
-        per_device.install(current, comm)
+    updaters.install()
+    evaluators.install(current)
     placement.install(own)
     old_names.restore_here_and_in_children()
     # Every process, and every restart, must split the data and draw the first weights alike.
@@ -37,4 +41,5 @@ def prepare(command: Command, comm: LocalCommunicator | None) -> History | None:
     memory.cap(own[0])  # for all that the script computes outside our replicas
     history = History(command) if comm is None or comm.rank == 0 else None
     trainers.add_checkpointers(current, history)
+    own_steps.install(current)
     return history

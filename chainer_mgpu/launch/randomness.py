@@ -17,7 +17,6 @@ from chainer.datasets import sub_dataset
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu._runtime.seeds import derive_seed
 from chainer_mgpu.launch.patching import Stock, around
-from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 
 _RANDOM_SPLITS = (
     "split_dataset_random",
@@ -63,13 +62,6 @@ def current_seed() -> int:
     """A seed that follows NumPy's global generator without drawing from it."""
     state: Any = np.random.get_state(legacy=False)["state"]
     return derive_seed(state["pos"], state["key"][0])
-
-
-def copy_first_state(comm: LocalCommunicator) -> None:
-    """Put the host's generators where the first process has them."""
-    numpy_state, python_state = comm.bcast((np.random.get_state(), random.getstate()))
-    np.random.set_state(numpy_state)
-    random.setstate(python_state)
 
 
 def reseed_host(rank: int) -> None:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from chainer_mgpu._runtime.installation import require_chainer
-from chainer_mgpu._runtime.messages import exit_code_of
+from chainer_mgpu._runtime.messages import exit_code_of, warn
 from chainer_mgpu.errors import InputError, MgpuError
 from chainer_mgpu.launch.command import Command
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
@@ -26,21 +26,37 @@ _WRAPPERS = tuple(
 
 
 def main(command: Command, connection: Connection, rank: int, size: int) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    _stop_at_signals()
+    mailbox = Mailbox(connection, rank, size)
+    # The first goes ahead until ChainerMN needs the others, so it alone makes folders and caches.
+    if rank > 0 and not _is_needed(mailbox):
+        mailbox.report_end(0, "")
+        return
     if rank > 0:
         sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
-    mailbox = Mailbox(connection, rank, size)
     exit_code, cause = 0, ""
     try:
         _run(command, mailbox)
     except BaseException as error:
         exit_code, cause = _explain(error, command.script)
-    if size > 1 and exit_code == 1:
+    if (rank > 0 or mailbox.has_sent) and exit_code == 1:
         cause = f"Process {rank + 1} of {size} failed, which ends the job.\n{cause}".rstrip()
     elif rank > 0 and not cause and 0 < exit_code < _INTERRUPTED_EXIT_CODE:
         cause = f"Process {rank + 1} of {size} exited with code {exit_code}, which ends the job."
     mailbox.report_end(exit_code, cause)
+
+
+def _is_needed(mailbox: Mailbox) -> bool:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # it ends with the first
+    is_needed = mailbox.wait_for_first_message(0)
+    _stop_at_signals()
+    return is_needed
+
+
+def _stop_at_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def _run(command: Command, mailbox: Mailbox) -> None:
@@ -49,9 +65,6 @@ def _run(command: Command, mailbox: Mailbox) -> None:
 
     comm = LocalCommunicator(mailbox) if command.per_device else None
     history = preparation.prepare(command, comm)
-    # The first goes ahead until it needs the others, so it alone makes folders and caches.
-    if mailbox.rank > 0 and not mailbox.wait_for_first_message(0):
-        return
     sys.argv[:] = [command.script, *command.arguments]
     sys.path.insert(0, str(Path(command.script).resolve().parent))
     try:
@@ -65,6 +78,8 @@ def _run(command: Command, mailbox: Mailbox) -> None:
         raise
     if history is not None:
         history.finish()
+    if mailbox.size > 1 and mailbox.rank == 0 and not mailbox.has_sent:
+        warn("--per-device is only for ChainerMN, so the script has run once. Leave it out.")
 
 
 def _explain(error: BaseException, script: str) -> tuple[int, str]:

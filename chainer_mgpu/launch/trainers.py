@@ -18,6 +18,7 @@ from chainer_mgpu.checkpoint.storage.folder import Folder
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around
 from chainer_mgpu.launch.resuming.history import History, Start
+from chainer_mgpu.launch.resuming.one_process import keep_the_first
 from chainer_mgpu.launch.resuming.records import Place
 
 
@@ -37,16 +38,18 @@ def add_checkpointers(context: Context, history: History | None) -> None:
 
     @around(training.Trainer, "run")
     def run(stock: Stock, trainer: training.Trainer, show_loop_exception_msg: bool = True) -> None:
-        if trainer._checkpointer is not None:
+        if (own := trainer._checkpointer) is not None:
+            if context.runs_once:
+                keep_the_first(Place(Path(own._path or trainer.out).absolute(), own._file_name))
             stock(trainer, False)  # the error is printed when the script ends
             return
         ranks = Ranks(context.comm)
         own_out, out = trainer.out, ranks.gather("a trainer", trainer.out)[0]
-        if not context.uses_chainermn:
-            trainer.out = out  # it may be named after the time
         folder = Path(os.path.abspath(out))
         n_trainers[folder] += 1
         name = "checkpoint" if n_trainers[folder] == 1 else f"checkpoint{n_trainers[folder]}"
+        if context.runs_once:
+            keep_the_first(Place(folder, name))
         if own_out != out:
             _join_the_first(Folder(Path(own_out), name, ranks.rank, ranks.size), folder)
         ranks.gather("a trainer", None)

@@ -13,10 +13,9 @@ from chainer_mgpu.parallel.divided_loss import Run
 from chainer_mgpu.parallel.failures import CannotSynchronise
 from chainer_mgpu.parallel.options import Options
 from chainer_mgpu.parallel.replica.job import Job
+from chainer_mgpu.parallel.replica.sync_batchnorm import ENOUGH_EXAMPLES
 from chainer_mgpu.parallel.workers.attempt import Sums
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
-
-_ENOUGH_EXAMPLES = 16  # for statistics that train well, as in the published recipes
 
 # Checkpoints hold these. Any other text is why each device keeps its own statistics.
 _UNDECIDED, _ON, _OFF = "undecided", "on", "off"
@@ -37,8 +36,12 @@ class BatchNormChoice:
         if not self._is_auto or self._state in (_UNDECIDED, _OFF):
             return ""
         if self._state == _ON:
-            return f"BatchNorm is synchronised, as a device has under {_ENOUGH_EXAMPLES} examples."
+            return f"BatchNorm is synchronised, as a device has under {ENOUGH_EXAMPLES} examples."
         return f"BatchNorm normalises each part of the batch alone, as {self._state}."
+
+    @property
+    def is_off(self) -> bool:
+        return self._state == _OFF
 
     def run(self, run: Run, job: Job, batch: Batch) -> Sums:
         is_off = self._state == _OFF or (self._is_auto and batch.loss.reduction == "sum")
@@ -84,9 +87,9 @@ class BatchNormChoice:
             return self._state
         if self._has_micro_batches:
             return "micro-batches cannot be synchronised"
-        if self._state == _ON or min(batch.sizes) < _ENOUGH_EXAMPLES:
+        if self._state == _ON or min(batch.sizes) < ENOUGH_EXAMPLES:
             return _ON
-        return f"each has at least {_ENOUGH_EXAMPLES} examples"
+        return f"each has at least {ENOUGH_EXAMPLES} examples"
 
     def _is_worth_trying(self, batch: Batch) -> bool:
         if self._state != _UNDECIDED:

@@ -31,27 +31,25 @@ class RankExchange:
         with chainer.using_device(link.device):
             agree_on_weights(self._ranks, Watcher(link, set(), False), link.device)
 
-    def average_gradients(self, link: chainer.Link, weight: float = 1.0) -> None:
-        """Replace each ``grad`` with its mean over the ranks, in which this one has ``weight``."""
+    def average_gradients(self, link: chainer.Link) -> None:
+        """Replace each ``grad`` with its mean over the ranks."""
         members = Members([], list({id(p): p for p in link.params()}.values()), [])
         specs = specs_of(members.arrays())
-        present = [weight > 0 and gradient is not None for gradient in members.gradients()]
-        everyone = self._ranks.gather("an update", (weight, specs, present))
-        if any(other != specs for _, other, _ in everyone):
+        present = [gradient is not None for gradient in members.gradients()]
+        everyone = self._ranks.gather("an update", (specs, present))
+        if any(other != specs for other, _ in everyone):
             raise InputError(
                 "The processes hold different parameters, so their gradients cannot be averaged. "
                 "Give every link its input size, so that none is initialised by only some of them."
             )
-        total = sum(other for other, _, _ in everyone)
-        has_gradient = np.any([other for _, _, other in everyone], axis=0)
+        has_gradient = np.any([other for _, other in everyone], axis=0)
         if specs != self._layout.specs:
             self.close()
             self._layout = Layout(specs, len(specs))
             self._hosts = HostBuckets(self._layout.result_forms(), shared=False)
             self._hosts.pin(link.device)
-        own = members.gradients() if weight else [None] * len(specs)
         with chainer.using_device(link.device):
-            flats = self._add_up(own, weight / (total or 1), has_gradient, link.device)
+            flats = self._add_up(members.gradients(), 1 / len(everyone), has_gradient, link.device)
             scales = [variable._loss_scale for variable in members.variables]
             gradients.assign(members, self._layout, flats, has_gradient)
         for variable, scale in zip(members.variables, scales, strict=True):

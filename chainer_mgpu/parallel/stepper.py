@@ -25,6 +25,7 @@ from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel import sharding
 from chainer_mgpu.parallel.batch import Batch
+from chainer_mgpu.parallel.divided import interception
 from chainer_mgpu.parallel.model import closures, recurrent
 from chainer_mgpu.parallel.options import Loss, Options
 from chainer_mgpu.parallel.replica import randomness
@@ -32,7 +33,7 @@ from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.replica.models_generators import ModelsGenerators
 from chainer_mgpu.parallel.retries import Retries
 from chainer_mgpu.parallel.step import Accepted, Peek, StepResult, finish_step
-from chainer_mgpu.parallel.ways import ONE_DEVICE, Ways
+from chainer_mgpu.parallel.ways import WHOLE_LOSS, Ways
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
 
 _MOST_SKIPPED_STEPS = 10  # in a row. More are a divergence, and no bad batches.
@@ -48,7 +49,7 @@ class Stepper:
     """
 
     def __init__(self, model: chainer.Link, options: Options, ranks: Ranks) -> None:
-        _prepare(options.devices)
+        prepare_devices(options.devices)
         self.model = model
         self.options = options
         self.ranks = ranks
@@ -70,6 +71,7 @@ class Stepper:
         self._models_seed = self.seed if own_seed is None else own_seed
         self.supervisor.agree_on_weights()
 
+    @interception.removed()
     def step(self, batch: Sequence[Any], loss: Loss, peek: Peek | None = None) -> StepResult:
         """Leave the gradient of ``batch`` on the model."""
         start = time.perf_counter()
@@ -100,6 +102,7 @@ class Stepper:
         self._record(time.perf_counter() - start, result.seconds)
         return result
 
+    @interception.removed()
     def infer(
         self, job: Job, batch: Sequence[Any], loss: Loss | None = None, same_weights: bool = False
     ) -> Accepted:
@@ -162,6 +165,7 @@ class Stepper:
             supervisor.restart(supervisor.recurrent_states())
         finally:
             supervisor.close()
+            self.ways.close()
             self._forget_gpu_seed()
 
     def _seed_for_models_generators(self, *keys: int) -> int | None:
@@ -170,7 +174,7 @@ class Stepper:
         return derive_seed(self._models_seed, self.n_steps, self.ranks.rank, *keys)
 
     def _record(self, seconds: float, by_replica: list[dict[str, float]]) -> None:
-        if self.ways.last != ONE_DEVICE:  # processes would only rest
+        if self.ways.last not in WHOLE_LOSS:  # processes would only rest
             self.supervisor.mode.record(seconds)
         if self._seconds is None:
             return
@@ -182,7 +186,7 @@ class Stepper:
         self._seconds["reduce"] += max(seconds - slowest, 0.0)
 
 
-def _prepare(devices: list[Device]) -> None:
+def prepare_devices(devices: list[Device]) -> None:
     keep_full_speed()
     gpus = [device for device in devices if is_gpu(device)]
     for device, n in collections.Counter(gpus).items():

@@ -256,7 +256,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
             f"{type(self).__name__}.update_core does not use the replicas, so only one device "
             "trains. Call super().update_core(), or call self.replicas.backward(batch) and then "
             "optimizer.update(). Or keep the stock base class and start the script with "
-            "`chainer-mgpu run --per-device`."
+            "`chainer-mgpu run`."
         )
 
     def _refuse_missing_comm(self) -> None:

@@ -15,6 +15,7 @@ from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.batch import Batch
 from chainer_mgpu.parallel.batchnorm_choice import BatchNormChoice
+from chainer_mgpu.parallel.divided.divider import Divider
 from chainer_mgpu.parallel.divided_loss import (
     BESIDE_THE_LOSS,
     BY_COUNT,
@@ -33,7 +34,9 @@ from chainer_mgpu.parallel.weighting import Weighting
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
 
 # In the order in which a run moves through them. The last is not exact.
-DIVIDED_LOSS, ONE_DEVICE, AVERAGE = "divided loss", "one device", "average"
+DIVIDED_LOSS, DIVIDED_NETWORK = "divided loss", "divided network"
+ONE_DEVICE, AVERAGE = "one device", "average"
+WHOLE_LOSS = (DIVIDED_NETWORK, ONE_DEVICE)  # the first device computes the whole batch's
 
 _REASONS = {
     BY_EXAMPLES: "the loss is a mean over the examples",
@@ -66,6 +69,7 @@ class Ways:
         self._ranks = ranks
         self._n_devices = sum(ranks.gather("the start", len(options.devices)))
         self._batchnorm = BatchNormChoice(supervisor, options)
+        self._divider = Divider(options)
         self._choices: dict[str, _Choice] = {}
         self.last: str | None = None
 
@@ -80,7 +84,7 @@ class Ways:
         try:
             while accepted is None:
                 reason, batch.factor = None, None
-                if choice.way != ONE_DEVICE:
+                if choice.way not in WHOLE_LOSS:
                     try:
                         accepted = self._divided(choice, job, batch, run)
                     except NotExact as error:
@@ -99,6 +103,9 @@ class Ways:
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self._batchnorm.serialize(serializer)
+        if self._batchnorm.is_off:
+            self._divider.options = dataclasses.replace(self._options, sync_batchnorm=False)
+        self._divider.serialize(serializer)
         states = {}
         for key, own in self._choices.items():
             states[key] = [own.way, own.cause, own.has_waited, own.divided.state()]
@@ -108,6 +115,9 @@ class Ways:
             for key, (*fields, state) in json.loads(text).items():
                 self._choices[key] = _Choice(DividedLoss(state["tolerance"]), *fields)
                 self._choices[key].divided.load(state)
+
+    def close(self) -> None:
+        self._divider.close()
 
     def _choice(self, job: Job, loss: Loss) -> _Choice:
         kind: Any = closures.kind_of(job.func)
@@ -140,20 +150,27 @@ class Ways:
     def _undivided(
         self, choice: _Choice, job: Job, batch: Batch, run: Run, reason: NotExact | None
     ) -> Accepted | None:
-        """Take the batch on one device, or else choose the nearest to that and return None."""
+        """Compute the whole batch's loss, or else choose the nearest to that and return None."""
         cause = choice.cause if reason is None else str(reason)
         tolerance = choice.divided.weighting.tolerance
+        waits = isinstance(reason, WritesWeights) and not choice.has_waited
+        is_passing = isinstance(reason, LoneValue) and bool(choice.said)  # as a short last batch
         sums, obstacle = None, "micro_batch forbids it"
         if batch.fits_one_pass or job.kind != "backward":
+            job = dataclasses.replace(job, is_trial=reason is not None)
+            self._divider.begin_step(job.seed)
+            if len(self._options.devices) > 1 and not (waits or is_passing):
+                job = dataclasses.replace(job, around_call=self._divider.dividing)
             try:
-                sums = run(dataclasses.replace(job, is_trial=reason is not None), batch.whole())
+                sums = run(job, batch.whole())
             except TooMuchForOneDevice as failure:
                 obstacle = f"it {failure}"
         if sums is not None:
-            if isinstance(reason, WritesWeights) and not choice.has_waited:
+            if waits:
                 choice.has_waited, choice.divided = True, DividedLoss(tolerance)
-            elif not (isinstance(reason, LoneValue) and choice.said):  # as in a short last batch
-                choice.way, choice.cause = ONE_DEVICE, cause
+            elif not is_passing and (reason or sum(batch.sizes) > 1):
+                choice.way = DIVIDED_NETWORK if self._divider.has_divided else ONE_DEVICE
+                choice.cause = cause
             return Accepted(sums, {})
         if isinstance(reason, LoneValue):
             raise InputError(cause)
@@ -169,11 +186,18 @@ class Ways:
 
     def _say(self, choice: _Choice, job: Job, batch: Batch, n_passes: int) -> None:
         is_training = job.kind == "backward"
-        state = choice.cause, choice.divided.start, is_training and self._batchnorm.sentence
+        state = (
+            choice.way,
+            choice.cause,
+            choice.divided.start,
+            is_training and self._batchnorm.sentence,
+        )
         sentences = []
         if state != choice.said and (choice.cause or (is_training and n_passes > 1)):
             sentences.append(self._describe(choice, job, batch.loss))
-            if is_training and choice.way != ONE_DEVICE:
+            if is_training and choice.way == DIVIDED_NETWORK:
+                sentences.append(self._divider.batchnorm_sentence)
+            elif is_training and choice.way != ONE_DEVICE:
                 sentences.append(self._batchnorm.sentence)
             choice.said = state
         if is_training and batch.n_idle and self.last is None and choice.way != ONE_DEVICE:
@@ -188,16 +212,19 @@ class Ways:
         what = "Each step" if job.kind == "backward" else "Validation"
         if job.kind == "backward" and choice.said:
             what = "From now on, each step"
+        if choice.way == DIVIDED_NETWORK:
+            fault, _, _ = choice.cause.partition(". To divide")
+            return f"{what} {self._divider.describe_division()}, since {fault.rstrip('.')}."
         if choice.way == ONE_DEVICE:
-            return f"{what} runs on one device, since {choice.cause}"
+            obstacles = self._divider.describe_obstacles()
+            besides = f" No link can be shared either: {obstacles}." if obstacles else ""
+            return f"{what} runs on one device, since {choice.cause}{besides}"
         parts = f"{self._n_devices} devices" if self._n_devices > 1 else "micro-batches"
         if choice.cause:
             verb = "averages over" if choice.way == AVERAGE else "is divided between"
             return f"{what} {verb} {parts}, and differs from one device's: {choice.cause}"
         if loss.reduction == "sum":
             return f"{what} adds up the gradients of {parts}, as Chainer's ParallelUpdater does."
-        reason = _REASONS[choice.divided.start]
         if loss.is_stated:
-            keyword = "reduction" if loss.is_summed else "shard_weight"
-            reason = f"{keyword} says how their losses add up"
-        return f"{what} is divided between {parts}, since {reason}."
+            return f"{what} is divided between {parts}."
+        return f"{what} is divided between {parts}, since {_REASONS[choice.divided.start]}."

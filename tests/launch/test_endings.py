@@ -10,8 +10,9 @@ from chainer_mgpu import cli
 from tests.launch.commands import RUN, run_body, start, write_script
 
 OWN_UPDATER = """
-    from chainer_mgpu.launch import context
-    RANK = context.current.comm.rank
+    import chainermn
+    comm = chainermn.create_communicator()
+    RANK = comm.rank
 
     class Mine(training.StandardUpdater):
         def update_core(self):
@@ -21,10 +22,11 @@ OWN_UPDATER = """
             optimizer.update(optimizer.target, x, t)
 
     model = L.Classifier(chainer.Sequential(L.Linear(8), F.dropout, L.Linear(2)))
-    updater = Mine(SerialIterator(POINTS, 5), chainer.optimizers.MomentumSGD().setup(model))
+    optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.MomentumSGD(), comm)
+    updater = Mine(SerialIterator(POINTS, 5), optimizer.setup(model))
     out = sys.argv[1] if sys.argv[1:] else "result"
     training.Trainer(updater, (6, "iteration"), out).run()
-    chainer.serializers.save_npz(f"{{out}}/model.npz", model)
+    if RANK == 0: chainer.serializers.save_npz(f"{{out}}/model.npz", model)
 """
 FAULTS = {
     "error": ("1 / 0", ["Process 2 of 2 failed", 'script.py", line', "ZeroDivisionError"]),
@@ -101,9 +103,6 @@ ATTEMPTS = """
     import chainermn
     from chainer_mgpu import InputError
 
-    class Mine(training.StandardUpdater):
-        def update_core(self): pass
-
     class MyParallel(training.ParallelUpdater):
         def update_core(self): pass
 
@@ -117,31 +116,24 @@ ATTEMPTS = """
         except InputError as error:
             print(error)
 """
-BARE_LOOP = "lambda: optimizer.update(model, *chainer.dataset.concat_examples(POINTS)),"
 
 
-def test_a_script_that_needs_a_process_for_each_device_is_told(tmp_path):
+def test_a_script_that_needs_another_start_or_base_class_is_told(tmp_path):
     attempts = (
-        "lambda: Mine(batches, optimizer), chainermn.create_communicator,"
-        "lambda: training.StandardUpdater(batches, {'a': optimizer, 'b': optimizer}),"
-        "lambda: MyParallel(batches, optimizer, devices={'main': 0})," + BARE_LOOP
+        "chainermn.create_communicator, lambda: MyParallel(batches, optimizer, devices={'main': 0})"
     )
-    result = run_body(tmp_path, ATTEMPTS.format(attempts))
-    *refusals, loop = result.stdout.splitlines()
-    assert [line.endswith("run --per-device`.") for line in refusals] == [True] * 4
-    assert "Derive it from StandardUpdater" in refusals[3]
-    assert loop == "accepted"
-    assert "trains on one device" in result.stderr
+    for_chainermn, for_updater = run_body(tmp_path, ATTEMPTS.format(attempts)).stdout.splitlines()
+    assert for_chainermn.endswith("run --per-device`.")
+    assert "Derive it from StandardUpdater" in for_updater
 
 
-def test_a_script_that_needs_one_process_is_told(tmp_path):
+def test_chainermn_with_a_parallel_updater_is_refused(tmp_path):
     attempts = (
-        BARE_LOOP + "lambda: training.ParallelUpdater(batches, optimizer, devices={'main': 0})"
+        "chainermn.create_communicator,"
+        "lambda: training.ParallelUpdater(batches, optimizer, devices={'main': 0})"
     )
     result = run_body(tmp_path, ATTEMPTS.format(attempts), "--per-device")
-    loop, parallel = result.stdout.splitlines()
-    assert "every process would compute the same" in loop
-    assert parallel.endswith("Leave out --per-device.")
+    assert result.stdout.endswith("both ChainerMN and ParallelUpdater. Leave out one.\n")
 
 
 @pytest.mark.parametrize(

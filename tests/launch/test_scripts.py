@@ -11,7 +11,7 @@ import pytest
 from tests.launch.commands import RUN, SCRIPTS, start
 from tests.mpiexec import on_ranks
 
-FLAGS = {"stock.py": [], "gan.py": ["--per-device"], "multi_node.py": ["--per-device"]}
+FLAGS = {"stock.py": [], "gan.py": [], "multi_node.py": ["--per-device"]}
 PARTS = {"stock.py": (4, 4), "gan.py": (3, 4), "multi_node.py": (4, 4)}
 
 

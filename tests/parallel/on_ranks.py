@@ -199,7 +199,6 @@ def resumable():
     checkpointer.maybe_load(trainer)
     trainer.extend(checkpointer, trigger=(2, "iteration"))
     trainer.extend(training.extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"))
-    first_step = updater.iteration + 1
 
     def die(trainer):
         if comm.rank == 1 and str(updater.iteration) == os.environ.get("DIE_AT"):
@@ -207,6 +206,7 @@ def resumable():
 
     trainer.extend(die)
     trainer.run()
+    first_step = (checkpointer.resumed_from or 0) + 1
     np.savez(os.path.join(out, f"final{comm.rank}.npz"), first_step=first_step, **state_of(model))
 
 

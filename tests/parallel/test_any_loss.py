@@ -147,7 +147,7 @@ def test_in_processes(pool, run, tmp_path):
 @pytest.mark.parametrize("size", [2, 9])
 @pytest.mark.parametrize("name", TERMS)
 def test_each_term_has_its_way(name, size, devices, tmp_path):
-    way = "one device" if name in COUPLING else "divided loss"
+    way = "divided network" if name in COUPLING else "divided loss"
     check(([name], size, (3, size, 0.3), [1, 1], None), devices, tmp_path, way)
 
 
@@ -181,7 +181,7 @@ def test_a_run_that_changes_its_way_resumes_exactly(devices, tmp_path, capsys):
     first, *later, last = (line for line in capsys.readouterr().err.splitlines() if "step" in line)
     assert first.startswith("Each step is divided between 2 devices, since the loss is a mean")
     assert later[-1].startswith("From now on, each step is divided between 2 devices")
-    assert last.startswith("From now on, each step runs on one device, since the loss couples")
+    assert last.startswith("From now on, each step runs first (Linear), last (Linear) on 2 devices")
     for n_steps in (1, 4, 7):
         train("parts", n_steps)
     assert_close(train("parts", 8), expected, 0)

@@ -237,22 +237,22 @@ def halving_in_place(batch, device):
     return concat_examples(batch, device)
 
 
-ALONE = "one device"
+WHOLE = "divided network"
 CASES = {
-    "coupled": Case(Coupled, way=ALONE),
-    "coupled, a shard of one": Case(Coupled, batch_size=2, way=ALONE),
-    "coupled, check=False": Case(Coupled, ours={"check": False}, way=ALONE),
+    "coupled": Case(Coupled, way=WHOLE),
+    "coupled, a shard of one": Case(Coupled, batch_size=2, way=WHOLE),
+    "coupled, check=False": Case(Coupled, ours={"check": False}, way=WHOLE),
     "summed, check=False": Case(Summed, ours={"check": False}),
     "padding comes later": Case(
-        OverTime, sequences, shared=lambda _: {"converter": padded}, way=ALONE
+        OverTime, sequences, shared=lambda _: {"converter": padded}, way=WHOLE
     ),
-    "fixed batch size": Case(FixedBatch, way=ALONE),
-    "mean of nothing": Case(MeanOfChosen, chosen_in_front, way=ALONE),
-    "count below a product": Case(LearnedWeight, chosen_in_front, way=ALONE),
+    "fixed batch size": Case(FixedBatch, way=WHOLE),
+    "mean of nothing": Case(MeanOfChosen, chosen_in_front, way=WHOLE),
+    "count below a product": Case(LearnedWeight, chosen_in_front, way=WHOLE),
     "bias set once": Case(lambda: Centred(lazy=False)),
     "lazy bias set once": Case(lambda: Centred(lazy=True)),
-    "memory bank": Case(Remembering, numbered, way=ALONE),
-    "memory bank, later": Case(lambda: Remembering(2), numbered, between=count_steps, way=ALONE),
+    "memory bank": Case(Remembering, numbered, way=WHOLE),
+    "memory bank, later": Case(lambda: Remembering(2), numbered, between=count_steps, way=WHOLE),
     "running mean": Case(RunningMean),
     "counter": Case(CountsCalls),
     "examples edited in place": Case(
@@ -264,7 +264,7 @@ CASES = {
     "reports in micro-batches": Case(
         lambda: Reporting(of_many_kinds), batch_size=11, ours={"micro_batch": 3}
     ),
-    "report that is no mean": Case(lambda: Reporting(spread), way=ALONE),
+    "report that is no mean": Case(lambda: Reporting(spread), way=WHOLE),
     "batchnorm": Case(with_batchnorm),
     "batchnorm, a shard of one": Case(with_batchnorm, batch_size=3, tolerance=1e-3),
 }

@@ -12,10 +12,11 @@ import chainer
 from chainer.backend import CpuDevice
 
 from chainer_mgpu import mpi
+from chainer_mgpu._runtime import ranks
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.mpiexec import is_under_mpiexec
 from chainer_mgpu.errors import InputError
-from chainer_mgpu.launch import context, randomness
+from chainer_mgpu.launch import context, placement, randomness
 from chainer_mgpu.launch.chainermn import refuse
 from chainer_mgpu.launch.processes.communicator import LocalCommunicator
 from chainer_mgpu.parallel.between_ranks import RankExchange
@@ -45,11 +46,13 @@ def add_hook() -> None:
 
 
 def _join(run: context.Context) -> LocalCommunicator:
-    if run.comm is None:
+    if run.processes is None:
         raise InputError(
             "The script uses ChainerMN. Start it with `chainer-mgpu run --per-device`."
         )
-    run.uses_chainermn = True
+    run.comm = ranks.per_device_job = run.processes
+    run.devices = run.devices[:1]
+    placement.choose_among(run.devices)
     randomness.reseed_host(run.comm.rank)
     randomness.reseed_gpu(run.comm.rank, run.devices[0])
     run.tell("ChainerMN is replaced by chainer_mgpu's. The script divides its own data.")

@@ -14,7 +14,7 @@ from chainer.backend import CpuDevice
 from chainer_mgpu._runtime.messages import warn
 from chainer_mgpu._runtime.ranks import Ranks
 from chainer_mgpu.checkpoint import Checkpointer
-from chainer_mgpu.launch.averaging import average_updates
+from chainer_mgpu.launch.chainermn.averaging import average_updates
 from chainer_mgpu.launch.chainermn.communicator import CommunicatorBase
 
 
@@ -27,7 +27,7 @@ def create_multi_node_optimizer(
     """Returns the optimizer itself. A gradient that a rank lacks always counts as zero."""
     if double_buffering:
         warn("double_buffering is left out: each step uses its own gradient.", stacklevel=2)
-    average_updates(actual_optimizer, communicator.mpi_comm, lambda: 1.0)
+    average_updates(actual_optimizer, communicator.mpi_comm)
     actual_optimizer.actual_optimizer = actual_optimizer
     actual_optimizer.communicator = communicator
     return actual_optimizer

@@ -25,6 +25,7 @@ class Mailbox:
     def __init__(self, connection: Connection, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.has_sent = False
         self._connection = connection
         self._sending = threading.Lock()
         self._arrival = threading.Condition()
@@ -35,6 +36,7 @@ class Mailbox:
         threading.Thread(target=self._take_in, daemon=True).start()
 
     def send(self, destination: int, route: Route, content: bytes) -> None:
+        self.has_sent = True
         with self._sending:
             self._connection.send(PeerMessage(self.rank, destination, route, content))
 

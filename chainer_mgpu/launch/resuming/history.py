@@ -61,8 +61,7 @@ class History:
         self._entropy = going_on[0].entropy if repeats else secrets.randbits(64)
         self._run_id = secrets.randbits(64)
         self._setting_up = contextlib.ExitStack()
-        if not command.per_device:  # whose ranks may rely on entropy to differ
-            self._setting_up.enter_context(randomness.with_entropy(self._entropy))
+        self._setting_up.enter_context(randomness.with_entropy(self._entropy))
 
     def begin(self, trainer: Any, name: str, snapshot: str | None) -> Start:
         """Leave in ``trainer.out`` only checkpoints that this trainer continues.

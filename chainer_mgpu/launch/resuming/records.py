@@ -91,14 +91,15 @@ class Place(NamedTuple):
             return False
         return True
 
-    def set_aside(self) -> Path:
+    def set_aside(self, paths: list[Path] | None = None) -> Path:
+        """Move the checkpoints and their record, or else ``paths``, into a new subfolder."""
         for number in itertools.count(1):
             aside = self.folder / f"{self.name}_unused_{number}"
             if not aside.exists():
                 break
         try:
             aside.mkdir()
-            for path in filter(Path.exists, [*self.checkpoints(), self._record_file]):
+            for path in filter(Path.exists, paths or [*self.checkpoints(), self._record_file]):
                 files.rename(path, aside / path.name)
         except OSError as error:
             raise files.write_error(aside, error) from error

@@ -98,15 +98,23 @@ class HeldPasses:
             for i, array in enumerate(replica.members.gradients()):
                 if array is not None:
                     gradient[i] = CpuDevice().send(array).astype(np.float32)
-            state = self._state(replica.members, replica.members.arrays())
-            written = {
-                p for p, own in state.items() if not np.array_equal(own, self.before.get(p, []))
-            }
-            state |= {path: self.before[path] for path in state.keys() - written}  # held once
+            written = self.written(replica.members)
             self.edits_examples |= not all(
                 map(_are_equal, _arrays_in(examples), _arrays_in(piece.examples))
             )
-            return Pass(replica.outcome().reports[0], gradient, state, written, squares.found)
+            report = replica.outcome().reports[0]
+        return Pass(report, gradient, self.before | written, set(written), squares.found)
+
+    def copy(
+        self, device: Device, statistics: dict[int, Any]
+    ) -> contextlib.AbstractContextManager[tuple[Replica, Job]]:
+        """A new copy, for a pass that the caller runs."""
+        return self._replica(device, self._arrays, statistics, 0)
+
+    def written(self, members: Members) -> dict[str, np.ndarray]:
+        """The weights and persistents that a pass has changed in its copy, by path."""
+        state = self._state(members, members.arrays()).items()
+        return {p: own for p, own in state if not np.array_equal(own, self.before.get(p, []))}
 
     @contextlib.contextmanager
     def _replica(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,6 +44,8 @@ class Job:
     is_scaled: bool = False  # by a loss scale
     timed: bool = False
     input_device: Device | None = None  # None: the replica's own
+    # What the first replica enters for the call. It is set when the network is divided.
+    around_call: Callable[[], AbstractContextManager[None]] | None = None
 
     def run(self, examples: list[Any], device: Device) -> Any:
         return self.call(self.convert(examples, device))
@@ -55,7 +58,7 @@ class Job:
 
     def call(self, inputs: Any) -> Any:
         # A static graph records buffers of its own, which no replica could take over.
-        with chainer.using_config("use_static_graph", False):
+        with chainer.using_config("use_static_graph", False), (self.around_call or nullcontext)():
             if isinstance(inputs, tuple):
                 return self.func(*inputs)
             if isinstance(inputs, dict):

@@ -27,6 +27,8 @@ END_OF_STEP: Position = ("the end of backward", -1)
 SECOND_DERIVATIVE: Position = ("a second derivative", -1)
 AddUp = Callable[[Position, np.ndarray], np.ndarray]  # float64 in, the sum over replicas out
 
+ENOUGH_EXAMPLES = 16  # for statistics that train well, as in the published recipes
+
 _NOTHING = np.zeros(0)
 
 

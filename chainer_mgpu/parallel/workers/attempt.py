@@ -39,7 +39,14 @@ class Attempt:
     On a single rank, ``shards`` may be the first replica's alone. The workers then rest.
     """
 
-    def __init__(self, group: Group, job: Job, shards: list[list[Piece]], rounds: Rounds) -> None:
+    def __init__(
+        self,
+        group: Group,
+        job: Job,
+        shards: list[list[Piece]],
+        rounds: Rounds,
+        loads_state: bool = True,
+    ) -> None:
         first, pool = group.first, group.pool
         is_alone = len(shards) * rounds.ranks.size == 1
         overlap = job.overlap and len(group.layout.gradients) > 1 and not is_alone
@@ -58,7 +65,7 @@ class Attempt:
             )
             pool.pass_gradients_to(self._reducer)
         self._shards = group.staged(job, shards)
-        group.send_orders(self._job, self._shards, loads_state=True)
+        group.send_orders(self._job, self._shards, loads_state)
         if self._reducer is not None:
             self._reducer.start()
 

@@ -34,7 +34,9 @@ class OrderWriter:
             guard = closures.main_model_guard(members)
         observers, foreign_observers = self._observers(reporter)
         return Order(
-            job=dataclasses.replace(job, func=None, converter=None, target=None, input_device=None),
+            job=dataclasses.replace(
+                job, func=None, converter=None, target=None, input_device=None, around_call=None
+            ),
             func=packer.pack_callable(job.func, "the loss function"),
             converter=packer.pack_callable(job.converter, "the converter"),
             target=packer.pack(job.target, "the target"),

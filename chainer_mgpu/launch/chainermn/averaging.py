@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import chainer
@@ -17,17 +16,16 @@ from chainer_mgpu.parallel.between_ranks import RankExchange
 _optimizer_numbers = itertools.count(1)
 
 
-def average_updates(optimizer: Any, comm: Communicator, weight: Callable[[], float]) -> None:
-    """``weight`` gives this process's share of the step, in any unit."""
+def average_updates(optimizer: Any, comm: Communicator) -> None:
     if not isinstance(optimizer._around_update, _Averager):
-        optimizer._around_update = _Averager(comm, weight)
+        optimizer._around_update = _Averager(comm)
 
 
-def first_weights_for_lazy_parameters(
-    links: Iterable[chainer.Link], comm: Communicator
+def _first_weights_for_lazy_parameters(
+    link: chainer.Link, comm: Communicator
 ) -> contextlib.AbstractContextManager[None]:
     """A parameter that is initialised inside the block takes the first process's values."""
-    lazy = {id(param) for link in links for param in link.params() if not param.is_initialized}
+    lazy = {id(param) for param in link.params() if not param.is_initialized}
     ranks = Ranks(comm)
 
     def initialize(param: chainer.Parameter, shape: Any) -> None:
@@ -42,9 +40,8 @@ def first_weights_for_lazy_parameters(
 
 
 class _Averager:
-    def __init__(self, comm: Communicator, weight: Callable[[], float]) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._weight = weight
         self._exchange = RankExchange(comm)
         self._ranks = Ranks(comm)
         self._n_initialised: int | None = None
@@ -53,12 +50,11 @@ class _Averager:
     def __call__(
         self, update: Stock, optimizer: Any, /, lossfun: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        share = self._weight()
         self._agree_on_weights(optimizer)
         if lossfun is not None:
-            with first_weights_for_lazy_parameters([optimizer.target], self._comm):
+            with _first_weights_for_lazy_parameters(optimizer.target, self._comm):
                 _compute_gradients(optimizer, lossfun(*args, **kwargs))
-        self._exchange.average_gradients(optimizer.target, share)
+        self._exchange.average_gradients(optimizer.target)
         update(optimizer)
         if _adds_noise(optimizer):
             self._exchange.broadcast_weights(optimizer.target)

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import chainer
-from chainer.backend import Device
 from chainer.dataset import concat_examples
 
 from chainer_mgpu._cuda.devices import describe
@@ -16,34 +15,41 @@ from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import context as contexts
 from chainer_mgpu.launch import loading
 from chainer_mgpu.launch.context import Context
+from chainer_mgpu.launch.patching import replace
 from chainer_mgpu.launch.placement import copies_following
 from chainer_mgpu.parallel import ParallelUpdater as OurUpdater
 from chainer_mgpu.parallel.updater import only_main
 
-_ADD_THE_FLAG = "Start it with `chainer-mgpu run --per-device`."
+_Stock = chainer.training.updaters.StandardUpdater
+_USE_STANDARD = "Derive it from StandardUpdater, and write it for one device."
+
+
+def install() -> None:
+    for ours in (StandardUpdater, ParallelUpdater, MultiprocessParallelUpdater):
+        replace(getattr(chainer.training.updaters, ours.__name__), ours)
 
 
 class _Updater(OurUpdater):
     """Ours, on the devices of the command line. It takes our keywords too."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> _Updater:
-        if cls.update_core is OurUpdater.update_core:
-            return super().__new__(cls)
-        advice = _ADD_THE_FLAG
-        if not issubclass(cls, StandardUpdater):
-            advice = f"Derive it from StandardUpdater and write it for one device. {advice}"
-        raise InputError(f"The script's {cls.__name__} has its own update_core. {advice}")
+    def _has_own_core(self) -> bool:
+        return type(self).update_core not in (OurUpdater.update_core, StandardUpdater.update_core)
 
     def _start(self, stock_name: str, iterator: Any, optimizer: Any, **options: Any) -> None:
         context = _context()
+        if context.comm is not None:
+            raise InputError(f"The script uses both ChainerMN and {stock_name}. Leave out one.")
+        if self._has_own_core():
+            name = type(self).__name__
+            raise InputError(f"The script's {name} has its own update_core. {_USE_STANDARD}")
         others = {}
         if isinstance(iterator, Mapping) and "main" in iterator:
             others = {name: each for name, each in iterator.items() if name != "main"}
             iterator = iterator["main"]
-        iterator = only_main(iterator, "iterator", _ADD_THE_FLAG)
-        optimizer = only_main(optimizer, "optimizer", _ADD_THE_FLAG)
+        iterator = only_main(iterator, "iterator", _USE_STANDARD)
+        optimizer = only_main(optimizer, "optimizer", _USE_STANDARD)
         options.setdefault("workers", context.workers)
-        devices = _model_first(context.devices, optimizer.target.device)
+        devices = context.devices_from(optimizer.target.device)
         with copies_following():
             OurUpdater.__init__(self, iterator, optimizer, devices=devices, **options)
         names = ", ".join(describe(device) for device in devices)
@@ -69,7 +75,24 @@ class _Updater(OurUpdater):
             )
 
 
+def _stock_or_ours(name: str) -> Any:
+    def method(self: StandardUpdater, *args: Any) -> Any:
+        kind = OurUpdater if "replicas" in vars(self) else _Stock
+        return getattr(kind, name)(self, *args)
+
+    return method
+
+
 class StandardUpdater(_Updater):
+    """It stays Chainer's for a step of the script's own, and under ChainerMN."""
+
+    _epochs = None
+    connect_trainer = _stock_or_ours("connect_trainer")
+    update = _stock_or_ours("update")
+    update_core = _stock_or_ours("update_core")
+    serialize = _stock_or_ours("serialize")
+    finalize = _stock_or_ours("finalize")
+
     def __init__(
         self,
         iterator: Any,
@@ -84,14 +107,33 @@ class StandardUpdater(_Updater):
         **options: Any,
     ) -> None:
         options.update(converter=converter, loss_func=loss_func, loss_scale=loss_scale)
+        has_several = isinstance(optimizer, Mapping) and list(optimizer) != ["main"]
+        if has_several or self._has_own_core() or _context().comm is not None:
+            options.update(auto_new_epoch=auto_new_epoch, input_device=input_device)
+            self._start_stock(iterator, optimizer, device, **options)
+            return
         if input_device is not None:
             _context().tell("input_device is left out: each device gets its part of the batch.")
         if device is not None and chainer.get_device(device) in _context().devices:
             with copies_following():
-                only_main(optimizer, "optimizer", _ADD_THE_FLAG).target.to_device(device)
+                only_main(optimizer, "optimizer").target.to_device(device)
         self._start(
             "StandardUpdater", iterator, optimizer, auto_new_epoch=auto_new_epoch, **options
         )
+
+    def _start_stock(self, iterator: Any, optimizer: Any, device: Any, **options: Any) -> None:
+        """The script's flags may have asked for the CPU."""
+        context = _context()
+        _Stock.__init__(self, iterator, optimizer, device=device, **options)
+        targets = [own.target for own in self.get_all_optimizers().values()]
+        first = context.devices_from(targets[0].device if targets else None)[0]
+        self._device = first
+        if options["input_device"] is None:
+            self._input_device = first
+        for target in targets:
+            with copies_following():
+                target.to_device(first)
+        loading.prefetch({id(own): own for own in self._iterators.values()}.values(), context)
 
     def _next_batch(self) -> Any:
         return self._iterators["main"].next()  # any others are for the script's extensions
@@ -165,12 +207,6 @@ class MultiprocessParallelUpdater(_Updater):
 def _context() -> Context:
     assert contexts.current is not None
     return contexts.current
-
-
-def _model_first(devices: list[Device], of_model: Device) -> list[Device]:
-    """The script's extensions expect the model where the script has put it."""
-    start = devices.index(of_model) if of_model in devices else 0
-    return devices[start:] + devices[:start]
 
 
 def _rescale_for_summed_gradients(optimizer: Any, n_devices: int) -> None:

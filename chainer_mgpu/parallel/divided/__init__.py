@@ -1,0 +1,1 @@
+"""The second way: the devices run a link, and the user's code computes the loss once."""
