@@ -9,10 +9,11 @@ from tests.launch.commands import RUN, start, write_script
 
 MODEL = """
     seen = []
+    note = seen.append  # a forward that is seen to edit a list stays whole
 
     class Net(chainer.Chain):
         def __call__(self, x):
-            seen.append(len(x))
+            note(len(x))
             return self.last(F.tanh(self.norm(self.first(x))))
 
     np.random.seed(0)

@@ -132,10 +132,11 @@ def test_uneven_and_idle_devices(devices, shares):
 @pytest.mark.parametrize("devices", TWO)
 def test_each_device_gets_its_rows_once_the_probe_has_passed(devices):
     seen = []
+    note = seen.append  # a forward that is seen to edit a list stays whole
 
     class Spy(Mlp):
         def forward(self, x):
-            seen.append((len(x), self.device.name, threading.get_ident()))
+            note((len(x), self.device.name, threading.get_ident()))
             return super().forward(x)
 
     train(holding(Spy), plain_step, devices, True)
@@ -245,10 +246,128 @@ def test_a_variable_from_outside_gets_its_gradient(devices):
     assert check(make, step, devices)[-1].startswith("runs l1 (Linear), l2")
 
 
+def with_hidden(link, x):
+    h = F.tanh(link.l1(x))
+    return h, link.l3(h)
+
+
+def gradient_of_a_result(net, x, i):
+    h, y = net(x)
+    (slope,) = chainer.grad([pairs(y)], [h])
+    return pairs(y) + pairs(net.l3(h + slope.array))
+
+
+def cut_behind_a_result(net, x, i):
+    h, y = net(x)
+    h.unchain_backward()
+    return pairs(y)
+
+
+def fills(link, x, terms):
+    h, y = with_hidden(link, x)
+    terms.append(h)
+    return y
+
+
+def with_own_terms(net, x, i):
+    terms = []
+    return pairs(net(x, terms)) + sum(map(pairs, terms))
+
+
+TERMS = []
+
+
+def fills_a_global(link, x):
+    h, y = with_hidden(link, x)
+    TERMS.append(F.mean(h**2))
+    return y
+
+
+def with_global_terms(net, x, i):
+    TERMS.clear()
+    return pairs(net(x)) + sum(TERMS)
+
+
+def divided_by_a_result(net, x, i):
+    y, n = net(x)
+    return pairs(y) / n
+
+
+def trims(link, x, lengths):
+    return link.l3(F.tanh(link.l1(x))) * F.mean(x[:, : int(lengths.max())], axis=1, keepdims=True)
+
+
+def sorted_by_length(net, x, i):
+    return pairs(net(x, np.array([4] * 7 if i < 2 else [4, 4, 4, 4, 2, 2, 2])))
+
+
+def mixes_by_label(link, x, t):
+    h = F.tanh(link.l1(x))
+    return link.l3(h + F.matmul((t[:, None] == t).astype("f"), h))
+
+
+def centres(link, x, factor):
+    h = F.tanh(link.l1(x))
+    return link.l3(h - factor * F.mean(h, axis=0))
+
+
+def remembers(link, x):
+    h, y = with_hidden(link, x)
+    if link.collects:
+        link.memory.append(h.array)
+    return y
+
+
+def with_memory(net, x, i):
+    net.collects, net.memory = i > 1, []
+    return pairs(net(x)) + sum(pairs(net.l3(h)) for h in net.memory)
+
+
+# Each forward maps rows to rows in the probe, but the loss beside it needs more of it.
+BESIDE_THE_ROWS = {
+    "gradient of a result": (with_hidden, gradient_of_a_result),
+    "cut behind a result": (with_hidden, cut_behind_a_result),
+    "list argument": (fills, with_own_terms),
+    "global list": (fills_a_global, with_global_terms),
+    "count": (lambda link, x: (link.l1(x), len(x)), divided_by_a_result),
+    "trimmed padding": (trims, sorted_by_length),
+    "rows of one label": (mixes_by_label, lambda net, x, i: pairs(net(x, net.xp.arange(7) % 4))),
+    "warmed up": (centres, lambda net, x, i: pairs(net(x, max(i - 1, 0) / 4))),
+    "switched on": (remembers, with_memory),
+}
+
+
+@pytest.mark.parametrize("devices", TWO)
+@pytest.mark.parametrize("name", BESIDE_THE_ROWS)
+def test_what_a_script_needs_beside_the_rows_is_one_devices(name, devices):
+    forward, loss = BESIDE_THE_ROWS[name]
+
+    def step(model, optimizers, x, i):
+        descend(loss(model.net, x, i), model, optimizers)
+
+    said = check(holding(type("Net", (Mlp,), {"forward": forward})), step, devices)
+    assert said[-1].startswith("runs l1 (Linear)")
+
+
+@pytest.mark.parametrize("devices", TWO)
+def test_batchnorm_counts_each_batch_once_in_fine_tuning(devices):
+    class Net(chainer.Chain):
+        def forward(self, x, finetune):
+            return self.norm(self.first(x), finetune=finetune)
+
+    def make():
+        return Net(first=L.Linear(4, 5), norm=L.BatchNormalization(5))
+
+    def step(model, optimizers, x, i):
+        model.net(x, finetune=True)
+
+    assert check(holding(make), step, devices)[-1].startswith("runs net")
+
+
 class ManyValues(Mlp):
     def encode(self, x, *, bias, order, twice):
         h = F.tanh(self.l1(x)) + bias * (2 if twice else 1)
-        return {"y": self.l3(h), "rest": (h, F.argmax(h, axis=1), order * 2, h.array, None)}
+        return {"y": self.l3(h), "rest": (h + 0, F.argmax(h, axis=1), order * 2, h.array, None)}
 
 
 @pytest.mark.parametrize("devices", TWO)

@@ -37,6 +37,7 @@ class Source:
         lookups: What it gets by a computed name: ``"data"`` or ``"methods"`` of ``self``, or
             ``"anything"``.
         imports: Names of which some may be modules that it imports.
+        outer_edits: The lines at which it edits a global or a closure's cell, each with its name.
         needs_thread: The lines that no process may run, each with what it does.
         needs_eager: The same for a recording.
     """
@@ -49,6 +50,7 @@ class Source:
         self.other_reads: set[str] = set()
         self.lookups: set[str] = set()
         self.imports: list[str] = []
+        self.outer_edits: list[tuple[int, str]] = []
         self.needs_thread: list[tuple[int, str]] = []
         self.needs_eager: list[tuple[int, str]] = []
         self._assigned: set[str] = set()
@@ -100,10 +102,13 @@ class Source:
             case ast.If(test, body, orelse):
                 self._visit_test(test)
                 self._assigned = self._visit_apart(body) & self._visit_apart(orelse)
-            case ast.Global() | ast.Import() | ast.ImportFrom():
+            case ast.Import() | ast.ImportFrom():
                 self.needs_thread.append((node.lineno, f"has a `{ast.unparse(node)}`"))
-            case ast.Nonlocal(names) if self._flow.outer.intersection(names):
+            case ast.Nonlocal(names) if not self._flow.outer.intersection(names):
+                pass
+            case ast.Global(names) | ast.Nonlocal(names):
                 self.needs_thread.append((node.lineno, f"has a `{ast.unparse(node)}`"))
+                self.outer_edits.append((node.lineno, names[0]))
             case ast.Raise():  # it ends the step, whatever it takes to word the error
                 pass
             case ast.With(items, body):
@@ -164,6 +169,8 @@ class Source:
             self.own_reads.update({name} - self._assigned)
         else:
             self.needs_thread.append((target.lineno, f"edits {holder}"))
+            if holder.partition(".")[0] in self._flow.outer:
+                self.outer_edits.append((target.lineno, holder))
 
     def _call(self, node: ast.Call) -> None:
         function, arguments = node.func, [*node.args, *(word.value for word in node.keywords)]

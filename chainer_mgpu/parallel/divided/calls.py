@@ -64,7 +64,11 @@ class Call:
         """What calls of one kind have in common, in any process."""
         config = chainer.config
         form = replaced(self.arguments, self._describe)
-        return f"{self.label} {form} {bool(config.train)} {bool(config.enable_backprop)}"
+        switches = []  # such as self.collects, which may turn on what no probe has seen
+        for link in self.link.links():
+            switches += [name for name, value in vars(link).items() if value is True]
+        modes = bool(config.train), bool(config.enable_backprop), sorted(set(switches))
+        return f"{self.label} {form} {modes}"
 
     def _describe(self, value: Any) -> Any:
         if is_value(value):

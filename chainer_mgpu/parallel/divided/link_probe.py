@@ -13,6 +13,7 @@ from chainer.backend import CpuDevice, Device
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu._runtime import walker
+from chainer_mgpu.parallel.contained.survey import Survey
 from chainer_mgpu.parallel.divided import calls
 from chainer_mgpu.parallel.divided.calls import Call
 from chainer_mgpu.parallel.divided.parts import Part
@@ -45,10 +46,15 @@ class _Pass(NamedTuple):
     row_gradients: list[np.ndarray]  # of the arguments that have rows
     summed_gradients: dict[int, np.ndarray]  # of the other arguments, and of the link's variables
     state: dict[Any, Any]  # what the pass has written
+    part: Part
 
 
 def probe(call: Call, watcher: Watcher, device: Device, shard_size: int) -> Finding:
     """Raises ``NotExact``, or ``NeedsInitialising`` if it is too early to tell."""
+    survey = Survey(call.link, [("the link", call.link), ("the method", call.method)])
+    for function in survey.functions:  # before any pass, as those on copies would do it too
+        for line, name in function.facts.outer_edits:
+            raise NotExact(f"edits {name}, outside the link, in {function.place(line)}")
     rows = list(range(min(max(shard_size, 2), _MOST_ROWS)))
     try:
         with chainer.using_config("autotune", False), np.errstate(all="ignore"):
@@ -98,6 +104,10 @@ class _Probe:
             values = [own.state.get(name) for own in (whole, first, second)]
             if not _are_alike(values):
                 raise NotExact(f"keeps {name} from its batch")
+        for own in (first, second):
+            own.part.refuse_other_shapes(whole.part)
+            if _numbers_in(own.part.result) != _numbers_in(whole.part.result):
+                raise NotExact("returns a number that depends on the batch")
         has_half = any(output.dtype == np.float16 for output in whole.outputs)
         tolerance = _HALF_TOLERANCE if has_half else _TOLERANCE
         for wanted, *found in zip(whole.outputs, first.outputs, second.outputs, strict=True):
@@ -133,6 +143,7 @@ class _Probe:
             if len(lazy.uninitialised(members)) < n_lazy:
                 raise NeedsInitialising
             part.refuse_other_sources(members)
+            part.refuse_chained_outputs()
             if any(map(_has_changed, originals, arrays)):
                 raise NotExact("edits an argument in place")
             edited = _edited_attributes(watcher)
@@ -145,7 +156,7 @@ class _Probe:
         n_bytes = sum(array.nbytes for array in (*originals, *outputs))
         work = part.n_multiplications
         finding = Finding(part.traits, work / len(rows), n_bytes / len(rows), bool(edited))
-        return _Pass(finding, outputs, row_gradients, summed_gradients, state)
+        return _Pass(finding, outputs, row_gradients, summed_gradients, state, part)
 
     def _gradients(
         self, part: Part, members: Members
@@ -170,6 +181,10 @@ class _Probe:
 
 def _same(link: chainer.Link) -> chainer.Link:
     return link
+
+
+def _numbers_in(result: Any) -> Any:
+    return calls.replaced(result, lambda leaf: None if calls.is_value(leaf) else leaf)
 
 
 def _edited_attributes(watcher: Watcher) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ class Part:
     Attributes:
         traits: Which function followed which, and which attributes were assigned. A call that
             shows a new one may couple examples where the probe's did not.
+        shapes: Those of each function's inputs, in order.
         n_multiplications: In the layers with weights.
     """
 
@@ -39,6 +40,7 @@ class Part:
         self.outputs: list[Any] = []
         self.functions: list[chainer.FunctionNode] = []
         self.traits: set[Any] = set()
+        self.shapes: list[tuple[int, ...]] = []
         self.n_multiplications = 0
 
     def __len__(self) -> int:
@@ -51,13 +53,15 @@ class Part:
         args, kwargs = calls.with_values(self._arguments, self.inputs)
         links = list(link.links())
         before = [dict(vars(own)) for own in links]
-        trace = _Trace(self)
+        trace, given = _Trace(self), calls.replaced((args, kwargs), id)
         with (
             added(chainer.get_function_hooks(), {trace.name: trace}),
             chainer.using_config("_scalar_hook", None),
             _NoReports(),
         ):
             self.result = self._method(link, *args, **kwargs)
+        if calls.replaced((args, kwargs), id) != given:
+            raise NotExact("edits an argument in place")
         self.outputs = calls.values_in(self.result)
         has_rows = bool(self.outputs) and all(value.ndim for value in self.outputs)
         if not (has_rows and calls.is_plain(self.result)):
@@ -78,6 +82,23 @@ class Part:
                 variable = node.get_variable_or_none()
                 if node.creator_node or not (variable is None or id(variable) in own):
                     raise NotExact("uses a Variable that is neither its own nor an argument")
+
+    def refuse_chained_outputs(self) -> None:
+        """In the user's graph, no result lies behind another, as ``chainer.grad`` would need."""
+        used = {node for function in self.functions for node in function.inputs or ()}
+        if any(output.node in used for output in filter(calls.needs_gradient, self.outputs)):
+            raise NotExact("returns a Variable from which it computes another")
+
+    def refuse_other_shapes(self, other: Part) -> None:
+        """One axis of an array may grow with the rows. Any other change comes from their values."""
+        if len(self.shapes) != len(other.shapes):
+            raise NotExact(_OWN_WAY)
+        for ours, theirs in zip(self.shapes, other.shapes, strict=True):
+            unequal = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
+            if len(unequal) > 1:
+                raise NotExact("couples examples")
+            if any(a * len(other) != b * len(self) for a, b in unequal):
+                raise NotExact(_OWN_WAY)
 
     def forget_arrays(self) -> None:
         """Once the device has read them."""
@@ -109,6 +130,7 @@ def leaving(array: Array) -> transfer.Download:
     return transfer.download(array if array.flags.c_contiguous else array.copy("C"))
 
 
+_OWN_WAY = "computes in another way for each part of the batch"
 _NOTHING = np.zeros(0)  # marks a value's place, so that a part keeps no whole batch alive
 
 
@@ -141,7 +163,9 @@ class _Trace(chainer.FunctionHook):
     def forward_preprocess(self, function: Any, in_data: tuple[Any, ...]) -> None:
         kind = type(getattr(function, "function", function))
         self._part.functions.append(function)
-        self._part.traits.add((self._last, kind))
+        self._part.shapes += [np.shape(array) for array in in_data]
+        factor = getattr(function, "value", None)  # while it is 0, it hides a coupling
+        self._part.traits.add((self._last, kind, np.isscalar(factor) and factor == 0))
         self._last = kind
         if ".connection." in kind.__module__ and len(in_data) > 1 and in_data[0].ndim > 1:
             x, weights = in_data[:2]

@@ -82,6 +82,9 @@ class SharedLink:
             outcomes = attempt.compute()
             parts = [task.part for task in tasks]
             parts[0].refuse_other_sources(group.first.members)
+            parts[0].refuse_chained_outputs()
+            for part in parts[1:]:
+                part.refuse_other_shapes(parts[0])
             sums = attempt.reduce(outcomes)
             if sums.has_written:
                 raise NotExact("keeps a persistent value from its batch")

@@ -33,7 +33,9 @@ class Attributes:
 
 def _may_keep_state(link: chainer.Link) -> bool:
     package = type(link).__module__.partition(".")[0]
-    return package not in ("chainer", "chainercv", "chainer_mgpu") or hasattr(link, "reset_state")
+    is_known = package in ("chainer", "chainercv", "chainer_mgpu")
+    counts_batches = hasattr(link, "start_finetuning")
+    return not is_known or counts_batches or hasattr(link, "reset_state")
 
 
 def _state_of(link: chainer.Link) -> dict[str, Any]:
