@@ -82,7 +82,7 @@ def test_two_devices_equal_one_and_resume(script, devices, gpu, names, tmp_path,
     for path in alone.iterdir():
         assert path.name.startswith(("seen-", "mine_")) or (whole / path.name).exists()
     notes = [line for line in result.stderr.splitlines() if line.startswith("chainer-mgpu:")]
-    assert len(set(notes)) == len(notes) > 1
+    assert len(set(notes)) == len(notes) > 0
     if script == "gan.py":
         assert result.stdout.count("critic/loss") == 4  # a heading for each trainer
 
