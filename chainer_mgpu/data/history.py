@@ -12,10 +12,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from chainer_mgpu._runtime.messages import warn
+from chainer_mgpu._runtime import files
 from chainer_mgpu.data.base import BoxedPictures, Pictures
 from chainer_mgpu.data.files.contents import mark_files, mark_of
+from chainer_mgpu.data.files.copies import find_copies
 from chainer_mgpu.data.files.images import has_image_extension
+from chainer_mgpu.data.files.text import reading
+from chainer_mgpu.data.files.tree import name_key
+from chainer_mgpu.errors import InputError
 
 EXAMPLES = "examples.json"
 
@@ -50,22 +54,24 @@ class History:
 
     @classmethod
     def read(cls, folder: Path | None) -> History:
-        """It is empty for a folder that has none, or a damaged one."""
+        """It is empty for a folder that has none."""
         if folder is None or not (folder / EXAMPLES).is_file():
             return cls()
+        path = folder / EXAMPLES
+        with reading(str(path)):
+            content = files.patiently(path.read_bytes, files.patience_to_read)
         try:
-            saved = json.loads((folder / EXAMPLES).read_bytes())
+            saved = json.loads(content)
             train, val = (
                 [_entry(*map(str, row)) for row in saved[key]] for key in ("train", "val")
             )
             validation = str(saved.get("marks", {}).get("val", ""))
             return cls(train, val, set(saved.get("earlier", ())), validation)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            warn(
-                f"{folder / EXAMPLES} is damaged, so what was trained on is not known. If pictures "
-                "were renamed or moved since, the scores may be too high."
-            )
-            return cls()
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise InputError(
+                f"{path} is damaged, so what was trained on is not known. Restore it from a copy. "
+                "If no picture was renamed or moved since the run began, you can delete it instead."
+            ) from None
 
     def to_json(self) -> bytes:
         lists = {"train": self.train, "val": self.val, "earlier": sorted(self.earlier)}
@@ -86,6 +92,16 @@ class History:
 
 def _entry(name: str, label: str, mark: str = "") -> Entry:
     return Entry(name, label, mark if name else label)
+
+
+def find_augmented(trained: Sequence[Entry], scored: Sequence[Entry], has_boxes: bool) -> list[int]:
+    """The positions of the ``scored`` pictures that by name share a photo with ``trained`` ones."""
+
+    def name_of(entry: Entry) -> str:
+        name = name_key(entry.name)
+        return name if has_boxes else f"{entry.label}/{name}"
+
+    return find_copies(list(map(name_of, trained)), list(map(name_of, scored)))
 
 
 def list_pictures(datasets: Sequence[Any], root: str) -> list[Entry]:

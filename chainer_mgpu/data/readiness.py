@@ -13,11 +13,10 @@ from chainer_mgpu._runtime.messages import join_few, printable, quote
 from chainer_mgpu._runtime.sizes import Size, shape_of
 from chainer_mgpu.data.base import BoxedPictures
 from chainer_mgpu.data.files.contents import find_equal_files
-from chainer_mgpu.data.files.copies import find_originals
 from chainer_mgpu.data.files.depth import FEWEST_LEVELS
 from chainer_mgpu.data.files.images import has_image_extension, read_header
 from chainer_mgpu.data.files.problems import Problems
-from chainer_mgpu.data.files.tree import name_key
+from chainer_mgpu.data.history import Entry, find_augmented
 from chainer_mgpu.errors import InputError
 
 SMALLEST_SIDE = 10  # pixels at the network's input; its finest grid has cells of 8
@@ -56,6 +55,7 @@ def review(train: Any, val: Any, size: Size | None, tile: int | None, problems: 
         _note_small_objects(train, size, tile, problems)
     _note_flat_pictures(train, problems)
     _note_shared_pictures(_paths(train), _paths(val), problems)
+    _note_copies(train, val, problems)
 
 
 def _check_boxes(train: Any, val: Any, problems: Problems) -> None:
@@ -150,20 +150,22 @@ def _note_shared_pictures(train: list[str], val: list[str], problems: Problems) 
             f"{example}. Scores on them are too high, so a new run leaves them out if it has "
             "others. Keep each picture in one split."
         )
-    photos = find_originals([_name(path) for path in (*train, *val)])
-    originals = {photos[_name(path)]: path for path in train if _name(path) in photos}
-    copies = [path for path in val if photos.get(_name(path)) in originals and path not in same]
-    if copies:
+
+
+def _note_copies(train: Any, val: Any, problems: Problems) -> None:
+    trained, scored = _list_names(train), _list_names(val)
+    if copies := find_augmented(trained, scored, isinstance(train, BoxedPictures)):
         problems.note(
             f"By their names, {len(copies):,} of the {len(val):,} validation pictures are copies "
-            f"of photos that are trained on, such as {printable(copies[0])} and "
-            f"{printable(originals[photos[_name(copies[0])]])}. If so, the scores will be too "
-            "high. Keep the copies of a photo in one split."
+            f"of photos that are trained on, such as {printable(val.path(copies[0]))}. Scores on "
+            "them are too high, so a new run leaves them out if it has others. Keep the copies of "
+            "a photo in one split."
         )
 
 
-def _name(path: str) -> str:
-    return name_key(os.path.basename(path))
+def _list_names(dataset: Any) -> list[Entry]:
+    labels = getattr(dataset, "labels", [""] * len(dataset))
+    return [Entry(os.path.basename(dataset.path(i)), str(labels[i])) for i in range(len(dataset))]
 
 
 def _same_files(train: list[str], val: list[str]) -> dict[str, str]:

@@ -22,8 +22,8 @@ from chainer_mgpu.data.history import (
     Entry,
     History,
     find_again,
+    find_augmented,
     list_pictures,
-    mark_pictures,
 )
 from chainer_mgpu.data.prefetch.skipping import most_skipped
 from chainer_mgpu.data.selection import select
@@ -103,11 +103,15 @@ def open_to_score(
     if _made_side(dataset) == "val" and history.val:
         splits = _Splits(open_split("train"), dataset, _real_folder(data), history, History())
         dataset = splits.select(splits.val.rows, {}) if splits.val.rows else dataset
-    trained = history.trained_in(_real_folder(data))
-    rows = [i for i, mark in enumerate(mark_pictures([dataset])) if mark not in trained]
+    root = _real_folder(data)
+    trained, scored = history.trained_in(root), list_pictures([dataset], root)
+    rows = [i for i, entry in enumerate(scored) if entry.mark not in trained]
+    copies = set(find_augmented(history.train, scored, isinstance(dataset, BoxedPictures)))
+    rows = [i for i in rows if i not in copies] or rows
     if 0 < len(rows) < len(dataset):  # with none left, the report says what its scores are worth
         note(
-            f"{len(dataset) - len(rows):,} picture(s) of {split} were trained on, and are left out."
+            f"{len(dataset) - len(rows):,} picture(s) of {split} were trained on, or are copies of "
+            "such. They are left out."
         )
         return select([dataset], rows)
     return dataset
@@ -194,6 +198,9 @@ class _Splits:
         if in_train.issuperset(marks.values()):
             accepted = in_train
         left_out = {row for row in leaked if marks[row] not in accepted}
+        copies = self._find_augmented()
+        if not (left_out | copies).issuperset(self.val.rows):  # a name is only a hint
+            left_out |= copies
         self.val.rows = [row for row in self.val.rows if row not in left_out]
         if not self.val.rows and len(self._datasets[1]):
             raise InputError(
@@ -204,9 +211,17 @@ class _Splits:
         if left_out:
             warn(
                 f"{len(left_out):,} validation picture(s), such as "
-                f"{printable(self.now[min(left_out)].name)}, are or were trained on. They are left "
-                "out of the scores."
+                f"{printable(self.now[min(left_out)].name)}, are or were trained on, or are "
+                "copies of such. They are left out of the scores."
             )
+
+    def _find_augmented(self) -> set[int]:
+        """The rows of ``val`` that share a photo with ``train``, and did not in the saved run."""
+        has_boxes = isinstance(self._datasets[0], BoxedPictures)
+        before = find_augmented(self.train.saved, self.val.saved, has_boxes)
+        train, val = ([self.now[row] for row in split.rows] for split in (self.train, self.val))
+        copies = {self.val.rows[i] for i in find_augmented(train, val, has_boxes)}
+        return copies.difference(self.val.found[i] for i in before)
 
     def select(self, rows: list[int], gaps: Mapping[int, tuple[str, str]]) -> Any:
         for dataset, own in zip(self._datasets, self._own, strict=True):

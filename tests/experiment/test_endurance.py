@@ -150,9 +150,7 @@ def test_a_best_model_that_could_not_be_written_outlives_a_stop(pictures, tmp_pa
     assert (note["iteration"], note["score"]) == (1, 0.9)
 
 
-@pytest.mark.parametrize(
-    "name", ["best_model.npz", "model.npz", "log", "log.csv", "settings.json", "examples.json"]
-)
+@pytest.mark.parametrize("name", ["best_model.npz", "model.npz", "log", "log.csv", "settings.json"])
 def test_a_file_that_a_power_cut_zeroed_is_made_again(pictures, tmp_path, name):
     out = tmp_path / "out"
     with validating(accuracy=[0.9, 0.5]):
@@ -160,7 +158,18 @@ def test_a_file_that_a_power_cut_zeroed_is_made_again(pictures, tmp_path, name):
         (out / name).write_bytes(bytes((out / name).stat().st_size))
         assert call_script("classifier/train.py", "--resume", out, "--iteration", 2) == 0
     events.assert_whole(out, 2)
-    assert (out / "examples.json").read_bytes().startswith(b"{")
+
+
+def test_a_zeroed_list_of_examples_is_not_taken_for_an_empty_one(pictures, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert train_to(1, pictures, out) == 0
+    listed = (out / "examples.json").read_bytes()
+    (out / "examples.json").write_bytes(bytes(len(listed)))
+    assert train_to(2, pictures, out) == 2
+    assert "examples.json is damaged" in capsys.readouterr().err
+    (out / "examples.json").unlink()
+    assert train_to(2, pictures, out) == 0
+    assert (out / "examples.json").read_bytes() == listed
 
 
 @pytest.mark.windows

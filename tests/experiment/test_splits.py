@@ -153,3 +153,25 @@ def test_other_data_is_scored_whole(data, tmp_path):
     assert train_to(1, data, tmp_path / "out") == 0
     other = write_noise(tmp_path / "other", range(40), seed=1)
     assert evaluate(tmp_path / "out", "--data", other) == (40, None)
+
+
+def test_augmented_copies_of_trained_photos_are_not_scored(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    write_noise(data / "train", range(12))
+    write_noise(data / "val", range(12, 20))
+    (data / "val/a/12.png").rename(data / "val/a/0_flip.png")
+    (data / "val/a/14.png").rename(data / "val/a/1_flip.png")  # photo 1 is of another class
+    for iteration in (1, 2):
+        assert train_to(iteration, data, out) == 0
+        names = [row[0] for row in read_json(out / "examples.json")["val"]]
+        assert (len(names), "val/a/0_flip.png" in names) == (7, False)
+    assert evaluate(out) == (7, None)
+
+
+def test_splits_that_number_their_own_photos_hold_no_copies(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    write_noise(data / "train", range(12))
+    write_noise(data / "val", range(4), seed=1)
+    (data / "train/a/10.png").rename(data / "train/a/0_flip.png")
+    assert train_to(1, data, out) == 0
+    assert evaluate(out) == (4, None)

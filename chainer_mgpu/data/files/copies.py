@@ -24,3 +24,12 @@ def find_originals(names: Sequence[str]) -> dict[str, str]:
         elif (match := _OWN_ENDING.fullmatch(name)) and match[1] in known:
             originals[name] = originals[match[1]] = match[1]
     return originals
+
+
+def find_copies(trained: Sequence[str], scored: Sequence[str]) -> list[int]:
+    """The positions of the ``scored`` names that are of the same photo as a ``trained`` one."""
+    originals = find_originals([*trained, *scored])
+    # A name on both sides shows that each side numbers its own photos.
+    namesakes = {originals.get(name) for name in set(trained).intersection(scored)}
+    photos = {originals[name] for name in trained if name in originals} - namesakes
+    return [i for i, name in enumerate(scored) if originals.get(name) in photos]
