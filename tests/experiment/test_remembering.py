@@ -49,13 +49,14 @@ def test_settings_hold_only_what_was_trained_with(pictures, tmp_path):
     assert read_json(out / "settings.json") == before
 
 
-def test_a_left_out_flag_that_raises_the_rate_is_announced(pictures, tmp_path, capsys):
+def test_a_left_out_flag_that_raises_the_rate_is_refused(pictures, tmp_path, capsys):
     out, schedule = tmp_path / "out", ["--warmup", 0, "--step"]
     assert train(pictures, out, "--iteration", 1, "--lr", 1e-5, *schedule) == 0
     assert train(pictures, out, "--iteration", 2, "--lr", 1e-4, *schedule) == 0
-    assert "rises" not in capsys.readouterr().err
-    assert train(pictures, out, "--iteration", 3, *schedule) == 0
+    assert train(pictures, out, "--iteration", 3, *schedule) == 2
     assert "left out have changed: --lr 0.0001 -> 0.001299" in capsys.readouterr().err
+    assert classifier("--resume", out, "--iteration", 3) == 0
+    assert read_json(out / "log")[-1]["lr"] == 1e-4
 
 
 def test_a_fine_tuned_run_has_its_sources_model_and_outlives_it(pictures, tmp_path):

@@ -13,7 +13,7 @@ from chainer import training
 
 from chainer_mgpu._results import outputs
 from chainer_mgpu._runtime.files import patiently, write_json
-from chainer_mgpu._runtime.messages import join_few, quote, shorten, warn
+from chainer_mgpu._runtime.messages import join_few, quote, shorten
 from chainer_mgpu._runtime.serializing import optional_json
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.experiment.extensions.later_writes import LaterWrites
@@ -26,7 +26,12 @@ from chainer_mgpu.experiment.schedule import Schedule
 _IDENTITY = ("model", "size", "label_names", "alphabet")
 # These change nothing about what is trained.
 _NOT_WORTH_SAYING = ("out", "resume", "overlap", "no_check", "tensorboard", "pace")
-_OF_THE_RATE = ("lr", "step", "warmup", "iteration", "epoch")
+# The flags of the rate, each with the settings that its default follows.
+_OF_THE_RATE = {
+    "lr": ("batchsize", "optimizer", "freeze", "pretrained"),
+    "step": ("iteration", "pace"),
+    "warmup": ("iteration", "pace"),
+}
 
 
 class Settings(training.Extension):
@@ -155,7 +160,7 @@ class Settings(training.Extension):
         return changes
 
     def describe_rate(self, schedule: Schedule, iteration: int) -> str:
-        """The rate of the first resumed step. Warns if a flag that was left out raises it."""
+        """The rate of the first resumed step. A flag that was left out may not raise it."""
         saved, lr = self._saved, schedule.lr_at(iteration)
         if saved.get("lr") is None:  # the script made its schedule without the flags
             return f"lr {lr:g}"
@@ -166,16 +171,24 @@ class Settings(training.Extension):
         rate_before = max(before.lr_at(iteration - 1), before.lr_at(iteration))
         if lr <= rate_before * (1 + 1e-9):
             return f"lr {lr:g}"
-        chosen = self._sources.given | self._sources.resumed
-        if chosen & {"epoch", "iteration"}:
-            chosen |= {"epoch", "iteration"}
-        changes = self.changes()
-        if left_out := [changes[key] for key in _OF_THE_RATE if key in changes.keys() - chosen]:
-            warn(
-                f"The learning rate rises from {rate_before:g} to {lr:g}, and flags that were left "
-                f"out have changed: {', '.join(left_out)}. With --resume FOLDER they would not."
+        if forgotten := self._forgotten_flags():
+            raise InputError(
+                f"The learning rate would rise from {rate_before:g} to {lr:g}, as flags that were "
+                f"left out have changed: {', '.join(forgotten)}. Give the values that you mean, or "
+                f"keep the run's with --resume {self._resumed}."
             )
         return f"lr {lr:g}, up from {rate_before:g}"
+
+    def _forgotten_flags(self) -> list[str]:
+        """The changes of the rate's flags that nothing given explains."""
+        sources, changes = self._sources, self.changes()
+        left_out = sources.actions.keys() - sources.given - sources.resumed
+        changed = {key for key, now in self._settings.items() if self._saved.get(key, now) != now}
+        forgotten = []
+        for key, causes in _OF_THE_RATE.items():
+            if key in changes and key in left_out and changed.isdisjoint(causes):
+                forgotten.append(changes[key])
+        return forgotten
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         used = self._settings if self._has_trained else self._saved
