@@ -10,12 +10,14 @@ import contextlib
 import io
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
 import types
 import weakref
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -60,6 +62,18 @@ def pickled_size(obj: Any, what: str) -> int:
     counter = types.SimpleNamespace(write=lambda data: sizes.append(memoryview(data).nbytes))
     _dump(obj, what, Pickler(counter))
     return sum(sizes)
+
+
+def pickled_checksum(obj: Any, what: str) -> int:
+    """Return the CRC-32 of what :func:`dumps` would give, without holding that."""
+    checksum = 0
+
+    def write(data: Any) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(pickle.PickleBuffer(data).raw(), checksum)
+
+    _dump(obj, what, Pickler(types.SimpleNamespace(write=write)))
+    return checksum
 
 
 class Pickler(cloudpickle.Pickler):

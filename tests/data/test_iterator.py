@@ -293,3 +293,28 @@ def test_the_default_worker_count_respects_memory(monkeypatch, free_mb, dataset_
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         PrefetchIterator(**{"dataset": [1, 2], "batch_size": 1, **arguments})
+
+
+def test_loaders_follow_large_edits_at_the_next_epoch_and_stay_otherwise():
+    class PseudoLabelled:
+        def __init__(self):
+            self.labels = np.asfortranarray(np.zeros((2, 2**18)))
+            self.records = [{"weight": 0} for _ in range(2000)]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, i):
+            return self.labels[i, -1] + self.records[i]["weight"], os.getpid()
+
+    def epoch():
+        return {batch[0] for batch in take(iterator, 2)}
+
+    data = PseudoLabelled()
+    with PrefetchIterator(data, 1, n_workers=1) as iterator:
+        assert epoch() == epoch()
+        data.labels += 1
+        assert {value for value, _ in epoch()} == {1}
+        for record in data.records:
+            record["weight"] = 2
+        assert {value for value, _ in epoch()} == {3}

@@ -12,7 +12,7 @@ import numpy as np
 
 from chainer_mgpu._runtime import module_settings, walker
 
-# A data set is compared before every batch, so what is larger than this counts as its examples.
+# This much is compared before every batch, and the rest before every epoch.
 _MOST_ITEMS = 1000
 _MOST_BYTES = 1 << 20
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)

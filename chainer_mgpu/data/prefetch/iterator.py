@@ -250,6 +250,9 @@ class PrefetchIterator(chainer.dataset.Iterator):
         if not self.n_workers:
             return self._load_here(draws)
         if self._edits is None or not self._edits.are_in(self.dataset):
+            is_start = self.is_new_epoch or self.current_position == 0
+            if is_start and self._loaders is not None and not self._loaders.are_up_to_date():
+                self.finalize()
             return self._fetch(draws, after)
         # New loaders would start only to be replaced, if the next step edits the data set too.
         self.finalize()

@@ -8,6 +8,7 @@ import itertools
 import os
 import time
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import psutil
 from chainer_mgpu._runtime import module_settings
 from chainer_mgpu._runtime.messages import join_few, printable
 from chainer_mgpu._runtime.shared_pickles import Slot, load
-from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, thread_variables
+from chainer_mgpu._runtime.spawn import Child, ChildDied, dumps, pickled_checksum, thread_variables
 from chainer_mgpu.data.base import Examples
 from chainer_mgpu.data.prefetch.loader import serve
 from chainer_mgpu.data.prefetch.sampling import Draw
@@ -113,6 +114,7 @@ class Loaders:
         self.n_submitted = 0
         self._dataset = dataset
         pickled = dumps(dataset, DATASET)
+        self._checksum = zlib.crc32(pickled)
         env = {**thread_variables(1), "OPENCV_FOR_THREADS_NUM": "1", **env}
         work = module_settings.run_with, module_settings.capture(), serve, n_substitutes
         self._loaders: list[_Loader] = []
@@ -126,6 +128,10 @@ class Loaders:
             self.close()
             raise
         self._turns = itertools.cycle(self._loaders)
+
+    def are_up_to_date(self) -> bool:
+        """Whether their copies still equal the data set, however large it is."""
+        return pickled_checksum(self._dataset, DATASET) == self._checksum
 
     def submit(self, draws: Sequence[Draw]) -> None:
         n = min(len(draws), len(self._loaders))
