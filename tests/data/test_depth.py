@@ -119,3 +119,25 @@ def test_a_value_that_marks_no_data_does_not_widen_the_range(tmp_path):
         (tmp_path / name).mkdir()
         tifffile.imwrite(tmp_path / name / "0.tif", values, extratags=[(42113, "s", 0, "-9999")])
     assert ClassificationDataset(tmp_path).pixel_range == (0, 1023)
+
+
+def test_one_bright_picture_among_many_is_not_clipped(tmp_path):
+    for number in range(130):
+        path = tmp_path / "ab"[number % 2] / f"{number:03}.png"
+        path.parent.mkdir(exist_ok=True)
+        cv2.imwrite(str(path), np.uint16([[0] * 4, [4000 if number == 2 else 1000] * 4]))
+    assert ClassificationDataset(tmp_path).pixel_range == (0, 4095)
+
+
+def test_deep_jpeg_2000_keeps_its_values(tmp_path):
+    pixels = RGB.repeat(8, axis=0).repeat(8, axis=1)  # the encoder takes no smaller picture
+    lossless = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000]
+    cv2.imwrite(str(tmp_path / "deep.jp2"), deep(pixels[:, :, ::-1]), lossless)
+    Image.fromarray(pixels).save(tmp_path / "plain.jp2")
+    for name in ("deep.jp2", "plain.jp2"):
+        np.testing.assert_array_equal(read_pixels(tmp_path / name, pixel_range=RANGE), pixels)
+
+
+def test_half_floats_with_no_range_run_from_0_to_1(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.float16([[0, 0.2, 1]]))
+    assert read_pixels(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 51, 255]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Hashable, Iterable, Sequence
@@ -33,7 +34,12 @@ def mark_files(paths: Sequence[str]) -> list[str]:
 
 def find_equal_files(paths: Sequence[str]) -> list[list[int]]:
     """The positions of each set of equal files. One whose size no other has is not opened."""
-    suspects = [i for alike in group_equal(map(_size, paths)) for i in alike]
+    return _find_equal(tuple(paths), tuple(map(version_of, paths)))
+
+
+@functools.lru_cache(maxsize=1)  # each side of a made split asks about the same files
+def _find_equal(paths: Sequence[str], versions: Sequence[tuple[int, int]]) -> list[list[int]]:
+    suspects = [i for alike in group_equal(size for size, _ in versions) for i in alike]
     marks = mark_files([paths[i] for i in suspects])
     return [[suspects[i] for i in equal] for equal in group_equal(marks)]
 
@@ -52,11 +58,13 @@ def mark_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _size(path: str) -> int:
+def version_of(path: str) -> tuple[int, int]:
+    """A file's size and the time of its last change, or zeros if it is not there."""
     try:
-        return os.stat(path).st_size
+        status = os.stat(path)
     except OSError:
-        return 0
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
 
 
 def _mark_of_sample(path: str) -> str:

@@ -1,7 +1,8 @@
-"""The values of TIFF, PNG and PNM files with more than 8 bits, most of which Pillow would alter."""
+"""The values of picture files with more than 8 bits, most of which Pillow would alter."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _RGB = 0, 2  # photometric interpretations; 1 is the usual grey
 _ALPHA_KINDS = (1, 2)
 _PHOTOMETRIC_TAG = 262
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+_JPEG_2000_DEPTH = 38  # bytes after that
 
 
 class DeepPicture(NamedTuple):
@@ -70,11 +73,14 @@ def _read_without_codecs(page: Any, file: IO[bytes]) -> np.ndarray:
     """Only the kinds that OpenCV or Pillow are known to read rightly."""
     is_plain_rgb = page.photometric == _RGB and page.planarconfig == 1
     if page.bitspersample % 8 == 0 and (is_plain_rgb or page.samplesperpixel == 1):
-        return _decode_with_opencv(file)
+        with contextlib.suppress(OSError):  # it lacks some types, such as float16
+            return _decode_with_opencv(file)
     if (page.bitspersample, page.samplesperpixel, page.photometric) == (12, 1, 1):
         with Image.open(file) as image:
             return np.atleast_3d(np.asarray(image))
-    raise InputError("is a kind of TIFF that needs more codecs. Run: pip install imagecodecs")
+    raise InputError(
+        "is a kind of TIFF that needs more codecs, or is damaged. Run: pip install imagecodecs"
+    )
 
 
 def is_deep(image: Any) -> bool:
@@ -101,7 +107,12 @@ def read_deep(image: Any) -> DeepPicture:
 
 
 def _stated_highest(image: Any) -> int | None:
-    """That of a PGM or PPM file, where Pillow would scale the values by it."""
+    """That of a PGM, PPM or JPEG 2000 file, where Pillow would scale the values by it."""
+    if image.format == "JPEG2000" and image.tile:
+        image.fp.seek(0)
+        header = image.fp.read(2**20).partition(_JPEG_2000_START)[2]
+        if len(header) > _JPEG_2000_DEPTH:
+            return 2 ** (header[_JPEG_2000_DEPTH] % 128 + 1) - 1
     if image.format == "PPM" and image.tile and image.tile[0][0] in ("ppm", "ppm_plain"):
         highest = image.tile[0][3][-1]
         return highest if isinstance(highest, int) else None

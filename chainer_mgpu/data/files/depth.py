@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -50,13 +50,12 @@ def to_eight_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndar
     return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)
 
 
-def choose_range(pictures: Iterable[np.ndarray]) -> tuple[float, float] | None:
-    """One range for all, or None if the values of ``pictures`` do not vary.
+def choose_range(bounds: Sequence[float]) -> tuple[float, float] | None:
+    """One range for the :func:`bounds_of` all pictures, or None if those do not vary.
 
     It is the first of 0 to 1, 255, 511, 1023 and so on that holds them, unless they fill less than
     a quarter of that. Then it is their own, with a margin.
     """
-    bounds = [bound for values in pictures for bound in _extremes(_without_dead_pixels(values))]
     low, high = min(bounds, default=0), max(bounds, default=0)
     if low == high:
         return None
@@ -68,12 +67,12 @@ def choose_range(pictures: Iterable[np.ndarray]) -> tuple[float, float] | None:
     return round(low - margin, digits), round(high + margin, digits)
 
 
-def _without_dead_pixels(values: np.ndarray) -> np.ndarray:
-    """The median of each value and its neighbours on both sides."""
+def bounds_of(values: np.ndarray) -> list[float]:
+    """The lowest and the highest value. A median of three neighbours takes out dead pixels."""
     if values.shape[1] < 3:
-        return values
+        return _extremes(values)
     left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
-    return np.clip(middle, np.minimum(left, right), np.maximum(left, right))
+    return _extremes(np.clip(middle, np.minimum(left, right), np.maximum(left, right)))
 
 
 def _extremes(values: np.ndarray) -> list[float]:
@@ -82,8 +81,8 @@ def _extremes(values: np.ndarray) -> list[float]:
 
 
 def _usual_range(values: np.ndarray) -> tuple[float, float]:
-    """32-bit images state no range, so take the first usual one that holds every value."""
-    if values.dtype.itemsize == 2:
+    """Floats and 32-bit integers state no range, so take the first usual one that holds them."""
+    if values.dtype.itemsize == 2 and values.dtype.kind != "f":
         return 0, 65535
     low, high = _extremes(values) or (0, 0)
     for top in (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535):

@@ -12,10 +12,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from tqdm import tqdm
 
 from chainer_mgpu._drawing import DRAWING_COMMENT
 from chainer_mgpu._runtime.messages import printable, warn
 from chainer_mgpu.data.files import limits
+from chainer_mgpu.data.files.contents import version_of
 from chainer_mgpu.data.files.deep_files import (
     DeepPicture,
     is_deep,
@@ -23,7 +25,13 @@ from chainer_mgpu.data.files.deep_files import (
     read_deep,
     read_tiff,
 )
-from chainer_mgpu.data.files.depth import PixelRange, check_range, choose_range, to_eight_bits
+from chainer_mgpu.data.files.depth import (
+    PixelRange,
+    bounds_of,
+    check_range,
+    choose_range,
+    to_eight_bits,
+)
 from chainer_mgpu.data.files.walking import walk
 from chainer_mgpu.errors import InputError
 
@@ -133,17 +141,30 @@ def range_for(paths: Sequence[str], given: PixelRange | None) -> tuple[float, fl
     """The ``given`` range, or for None one that suits the pictures of more than 8 bits."""
     if given is not None:
         return check_range(given)
-    return choose_range(_sample_deep_values(paths))
+    others = [path for path in dict.fromkeys(paths) if not path.lower().endswith((".jpg", ".jpeg"))]
+    if not any(map(_deep_bounds, others[:: len(others) // _DEPTHS_SAMPLED + 1])):
+        return None
+    # A sample would miss the rare bright picture, which may be the very thing to find.
+    each = tqdm(
+        others, "Choosing the pixel range", unit=" files", delay=2, leave=False, disable=None
+    )
+    return choose_range([bound for path in each for bound in _deep_bounds(path)])
 
 
-def _sample_deep_values(paths: Sequence[str]) -> Iterator[np.ndarray]:
-    others = [path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))]
-    for path in others[:: len(others) // _DEPTHS_SAMPLED + 1]:
-        with contextlib.suppress(InputError), _reading(path, None) as file:  # loading reports it
-            if page := _deep_tiff(file):
-                yield read_tiff(page, file)[0].values
-            elif is_deep(image := _open(file)):
-                yield read_deep(image).values
+def _deep_bounds(path: str) -> list[float]:
+    """Empty for a picture of 8 bits, and for one that cannot be read, which loading reports."""
+    with contextlib.suppress(InputError):
+        return _read_bounds(path, version_of(path))
+    return []
+
+
+@functools.cache  # each split asks for the same files
+def _read_bounds(path: str, version: object) -> list[float]:
+    with _reading(path, None) as file:
+        if page := _deep_tiff(file):
+            return bounds_of(read_tiff(page, file)[0].values)
+        image = _open(file)
+        return bounds_of(read_deep(image).values) if is_deep(image) else []
 
 
 def is_drawing(path: str) -> bool:
