@@ -151,13 +151,14 @@ def writing_video(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], No
     writer: Any = cv2.VideoWriter()
     failure = RunError(f"{path} cannot be written. Free disk space, or pass another --out.")
     count = 0
+    # MPEG-4 states a rate as a fraction of 16-bit numbers, and no frame that lasts long.
+    rate = max(round(rate, 2 if rate < 655 else 0), 1.0)
 
     def add(pixels: np.ndarray) -> None:
         nonlocal count
         if not writer.isOpened():
             codec, size = cv2.VideoWriter.fourcc(*"mp4v"), pixels.shape[1::-1]
-            # MPEG-4 cannot state a frame that lasts long.
-            if not writer.open(_for_ffmpeg(partial), cv2.CAP_FFMPEG, codec, max(rate, 1.0), size):
+            if not writer.open(_for_ffmpeg(partial), cv2.CAP_FFMPEG, codec, rate, size):
                 raise failure
         writer.write(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
         count += 1

@@ -13,7 +13,7 @@ from PIL import Image
 
 from chainer_mgpu import InputError
 from chainer_mgpu.data.picture_files import find_pictures_and_videos
-from chainer_mgpu.inference.videos import Video
+from chainer_mgpu.inference.videos import Video, writing_video
 from tests.data.files import told
 
 pytestmark = pytest.mark.filterwarnings("error::chainer_mgpu.errors.MgpuWarning")
@@ -128,3 +128,11 @@ def test_a_full_disk_leaves_no_broken_video(tmp_path):
     done = subprocess.run([sys.executable, "-Bc", script], cwd=tmp_path, capture_output=True)
     assert b"RunError: a.mp4 cannot be written" in done.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("rate", [29.97, 200 / 3, 119.947, 959.04])
+def test_a_phones_uneven_rate_can_be_written(tmp_path, rate):
+    with writing_video(tmp_path / "a.mp4", rate) as add:
+        for _ in range(3):
+            add(np.zeros((32, 32, 3), np.uint8))
+    assert Video(str(tmp_path / "a.mp4"), 1).rate == pytest.approx(rate, rel=1e-3)
