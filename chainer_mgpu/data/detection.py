@@ -172,10 +172,12 @@ class DetectionSource:
         turned = {i: header for i, header in headers.items() if header.orientation != 1}
         frames = dict.fromkeys(turned, exif_boxes) if exif_boxes != "auto" else self._frames(turned)
         numbers = {name: number for number, name in enumerate(self.label_names)}
-        return {
-            i: to_arrays(self.records[i], header, frames.get(i, "upright"), numbers, self._problems)
-            for i, header in headers.items()
-        }
+        loaded = {}
+        for i, header in headers.items():
+            frame = frames.get(i, "upright")
+            if arrays := to_arrays(self.records[i], header, frame, numbers, self._problems):
+                loaded[i] = arrays
+        return loaded
 
     def _follow_resizing(self, headers: dict[int, images.ImageHeader]) -> None:
         """Scale the boxes of resized pictures, and take those in doubt out of ``headers``."""

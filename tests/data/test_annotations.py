@@ -154,6 +154,9 @@ def test_dialects_of_coco(read):
     [
         ("a.xml", XML.replace("<difficult>0", "<difficult>1")),
         ("a.json", COCO.replace('"bbox"', '"iscrowd": 1, "bbox"')),
+        ("a.json", COCO.replace('"bbox"', '"iscrowd": true, "bbox"')),
+        ("a.csv", "file,class,xmin,ymin,xmax,ymax,difficult\na.jpg,犬,16,10,48,30,1.0"),
+        ("a.csv", "file,class,xmin,ymin,xmax,ymax,iscrowd\na.jpg,犬,16,10,48,30,TRUE"),
     ],
 )
 def test_difficult_boxes_are_kept_for_evaluation_only(read, tmp_path, name, content):
@@ -181,6 +184,14 @@ def test_a_bad_box_is_reported_once_with_its_file(read, tmp_path, box, kept, mes
         DetectionDataset(tmp_path)[0]
     assert boxes == [BOX] + ([("dog", *kept)] if kept else [])
     assert len(caught) == 1
+
+
+def test_a_picture_that_lost_all_its_objects_is_no_background(tmp_path):
+    for name, box in (("good", BOX), ("lost", ("犬", 5, 30, 9, 9)), ("click", ("犬", 5, 5, 5, 5))):
+        write_image(tmp_path / f"{name}.jpg")
+        write(tmp_path / f"{name}.xml", voc_text([box]))
+    with pytest.warns(MgpuWarning):
+        assert read_scenes(DetectionDataset(tmp_path)) == {"good": [BOX], "click": []}
 
 
 def test_counting_from_zero_is_no_fault(read):

@@ -13,6 +13,7 @@ from chainer_mgpu.data.formats.boxes import (
     Box,
     Labels,
     Record,
+    is_set,
     read_each,
     refuse_angle,
     stated_size,
@@ -117,7 +118,7 @@ def _box(row: dict[str, str], four: tuple[str, ...], name: str, shown: str, plac
     if not name:
         raise InputError(f"{shown}, {place}: has no class. Give it one, or remove the row.")
     x, y, a, b = (to_number(row[key], f"{shown}, {place}, {key}") for key in four)
-    difficult = any(row.get(key) == "1" for key in ("difficult", "iscrowd", "isgroupof"))
+    difficult = any(is_set(row.get(key)) for key in ("difficult", "iscrowd", "isgroupof"))
     if _COORDINATES[four] == "corners":
         return Box(place, name, x, y, a, b, difficult)
     if _COORDINATES[four] == "centre and size":

@@ -18,6 +18,7 @@ from chainer_mgpu.data.formats.names import names_at_root
 
 _SLACK = 1.001  # pixels past the edge that tools' rounding and counting from 0 or 1 explain
 _SMALLEST_SIDE = 0.01  # pixels; float32 still tells the two edges apart
+_NO_AREA = "it has no area"  # as a stray click leaves it
 
 
 class Box(NamedTuple):
@@ -115,6 +116,11 @@ def refuse_angle(tree: Tree, where: str, value_of: Callable[[str], object]) -> N
             )
 
 
+def is_set(flag: object) -> bool:
+    """Whether a mark such as ``difficult`` is on, as tools and spreadsheets write it."""
+    return str(flag).strip().lower() in ("1", "1.0", "1,0", "1.00", "true", "yes")
+
+
 def stated_size(height: object, width: object) -> tuple[int, int] | None:
     """Tools write 0, nothing or nonsense when they do not know the size."""
     try:
@@ -140,12 +146,16 @@ def proven_frame(record: Record, header: ImageHeader) -> str | None:
 
 def to_arrays(
     record: Record, header: ImageHeader, frame: str, numbers: Mapping[str, int], problems: Problems
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``(R, 4)`` float32 boxes on the upright image, int32 labels and difficult flags."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Return ``(R, 4)`` float32 boxes on the upright image, int32 labels and difficult flags.
+
+    None is for a picture whose objects were all lost, which must not pass for one that has none.
+    """
     height, width = header.stored_size if frame == "stored" else header.upright_size
-    rows, kept = [], []
+    rows, kept, has_objects = [], [], False
     for box in record.boxes:
         row, fault = _fit(box, record, height, width)
+        has_objects |= fault != _NO_AREA
         if fault:
             outcome = "clipped" if row else "skipped"
             where = f"{record.source}, {box.place} ({quote(box.name)})"
@@ -153,6 +163,10 @@ def to_arrays(
         if row:
             rows.append(row)
             kept.append(box)
+    if has_objects and not rows:
+        note = f"{record.source}: none of a picture's boxes is usable, so it was left out."
+        problems.note(note, kind="no usable box")
+        return None
     bbox = np.array(rows, np.float64).reshape(-1, 4)
     if frame == "stored":
         bbox = _turn_upright(bbox, header)
@@ -174,7 +188,7 @@ def _fit(box: Box, record: Record, height: int, width: int) -> tuple[list[float]
     inside = [min(max(e, 0), top) for e, top in zip(edges, (height, width) * 2, strict=True)]
     if min(inside[2] - inside[0], inside[3] - inside[1]) < _SMALLEST_SIDE:
         if min(edges[2] - edges[0], edges[3] - edges[1]) < _SMALLEST_SIDE:
-            return [], "it has no area"
+            return [], _NO_AREA
         return [], f"it lies outside the {width}x{height} picture"
     excess = max(abs(a - b) for a, b in zip(edges, inside, strict=True))
     if excess > _SLACK:

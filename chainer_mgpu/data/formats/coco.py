@@ -10,7 +10,7 @@ from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.splits import split_tags, usual_split
 from chainer_mgpu.data.files.text import clean, parse_integer, reading, to_number
 from chainer_mgpu.data.files.tree import Tree, stem
-from chainer_mgpu.data.formats.boxes import Box, Labels, Record, refuse_angle, stated_size
+from chainer_mgpu.data.formats.boxes import Box, Labels, Record, is_set, refuse_angle, stated_size
 from chainer_mgpu.data.formats.documents import objects_under, read_json
 from chainer_mgpu.errors import InputError
 
@@ -123,7 +123,7 @@ def _records(
 
 def _box(item: dict[str, Any], shown: str, place: str, name: str) -> Box | None:
     where = f"{shown}, {place}"
-    crowd = any(item.get(key) in (1, "1", "true") for key in ("iscrowd", "ignore"))
+    crowd = any(is_set(item.get(key)) for key in ("iscrowd", "ignore"))
     bbox, polygons = item.get("bbox"), item.get("segmentation")
     if bbox:
         if not isinstance(bbox, list) or len(bbox) != 4:

@@ -10,7 +10,7 @@ from typing import Any
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.files.text import clean, to_number
 from chainer_mgpu.data.files.tree import Tree
-from chainer_mgpu.data.formats.boxes import Box, Labels, Record, read_each, stated_size
+from chainer_mgpu.data.formats.boxes import Box, Labels, Record, is_set, read_each, stated_size
 from chainer_mgpu.data.formats.documents import objects_under, read_json
 from chainer_mgpu.errors import InputError
 
@@ -52,7 +52,7 @@ def _boxes(tree: Tree, content: dict[str, Any], shown: str) -> list[Box]:
         key = (label, str(shape["group_id"])) if is_part else number
         if other := boxes.get(key):
             xs, ys = [*xs, other.xmin, other.xmax], [*ys, other.ymin, other.ymax]
-        boxes[key] = Box.around(place, clean(str(label)), xs, ys, shape.get("difficult") is True)
+        boxes[key] = Box.around(place, clean(str(label)), xs, ys, is_set(shape.get("difficult")))
     return list(boxes.values())
 
 

@@ -13,6 +13,7 @@ from chainer_mgpu.data.formats.boxes import (
     Box,
     Labels,
     Record,
+    is_set,
     read_each,
     refuse_angle,
     stated_size,
@@ -61,7 +62,7 @@ def _read_file(tree: Tree, path: str) -> Iterator[Record]:
 def _objects(root: Element) -> Iterator[Element]:
     """Every object, however it is wrapped. An object's parts, such as hands, are not objects."""
     for element in root.iter("object"):
-        if (len(element) or element.attrib) and not _is_set(field(element, "deleted")):
+        if (len(element) or element.attrib) and not is_set(field(element, "deleted")):
             yield from list(element.iterchildren("item")) or [element]
 
 
@@ -70,7 +71,7 @@ def _read_object(tree: Tree, element: Element, shown: str, place: str) -> Iterat
     where = f"{shown}, {place}"
     if not name:
         raise InputError(f"{where}: has no <name>. Give it a class, or remove it.")
-    difficult = _is_set(field(element, "difficult"))
+    difficult = is_set(field(element, "difficult"))
 
     def numbers(shape: Element, *tags: str) -> list[float]:
         return [to_number(field(shape, tag), f"{where}, {tag}") for tag in tags]
@@ -92,7 +93,3 @@ def _read_object(tree: Tree, element: Element, shown: str, place: str) -> Iterat
         yield Box.around(place, name, xs, ys, difficult)
     else:
         tree.problems.note(f"{where} ({quote(name)}): has no <bndbox>. The object was skipped.")
-
-
-def _is_set(flag: str) -> bool:
-    return flag.lower() in ("1", "1.0", "true", "yes")
