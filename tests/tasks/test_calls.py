@@ -34,7 +34,8 @@ def test_a_call_is_the_command(classes):
     assert command("train", classes, "--step", 1, 2, "--no-overlap", out="a", **options) == 0
     model = Classifier.train(classes, step=(1, 2), overlap=False, out="b", **options)
     assert_same_model("a", "b")
-    assert {**read_json("a/settings.json"), "out": "b"} == model.settings
+    assert read_json("b/settings.json") == {**read_json("a/settings.json"), "out": "b"}
+    assert model.path.parent.name == "b"
 
 
 @pytest.mark.parametrize(
