@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 from tqdm import tqdm
@@ -13,6 +14,9 @@ from chainer_mgpu.data.detection import Annotation, DetectionSource, find_format
 from chainer_mgpu.data.files import images
 from chainer_mgpu.data.files.depth import PixelRange
 from chainer_mgpu.data.files.tree import Tree
+from chainer_mgpu.errors import InputError
+
+_MOST_THREADS = 8  # each holds a decoded picture
 
 
 class Summary:
@@ -82,10 +86,21 @@ def summarize(tree: Tree, task: str, exif_boxes: str, pixel_range: PixelRange | 
     else:
         found = _Classes(tree, ClassificationSource(tree))
     found.pixel_range = images.range_for(list(map(found.path, range(len(found)))), pixel_range)
-    for i in tqdm(
-        found.classes, "Decoding pictures", unit=" pictures", delay=2, leave=False, disable=None
-    ):
-        with tree.problems.collecting():
-            found.sizes[i] = found.read_pixels(i).shape[:2]
+
+    def decode(i: int) -> tuple[int, ...] | str:
+        try:
+            return found.read_pixels(i).shape[:2]
+        except InputError as error:
+            return str(error)
+
+    bar = tqdm(
+        found.classes, "Decoding pictures", unit=" files", delay=2, leave=False, disable=None
+    )
+    with ThreadPool(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:  # decoders release the GIL
+        for i, result in zip(bar, pool.imap(decode, found.classes), strict=True):
+            if isinstance(result, str):
+                tree.problems.error(result)
+            else:
+                found.sizes[i] = result
     found.classes = {i: found.classes[i] for i in found.sizes}
     return found

@@ -88,6 +88,13 @@ def test_scores_worked_out_on_paper():
     assert coco_scores(results, ["a", "b"]) == pytest.approx(expected, nan_ok=True)
 
 
+@pytest.mark.parametrize(("n_false", "expected"), [(99, 0.01), (100, 0)])
+def test_coco_counts_the_best_100_of_each_class(n_false, expected):
+    one = result([[0, 0, 50, 50]] + [[90, 90, 99, 99]] * (n_false + 5), [[0, 0, 50, 50]])
+    one.found.score[0], one.found.label[-5:] = 0.5, 1
+    assert coco_scores([one], ["a", "b"])["map"] == pytest.approx(expected)
+
+
 def test_nothing_found_scores_zero_and_nothing_to_find_has_no_score():
     missed, empty = [result([], [[0, 0, 50, 50]])], [result([], [])]
     assert VOCScores(missed, 1).map(True) == coco_scores(missed, ["a"])["map"] == 0

@@ -14,6 +14,7 @@ from chainer_mgpu.detection.boxes import iou_matrix
 from chainer_mgpu.detection.detecting import Detections
 
 _COCO_FIGURES = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
+_COCO_DETECTIONS = 100  # of one class in one picture
 _CROWDED = 50  # objects of one class; with more, COCO's limit of 100 detections loses some
 _OBJECTS_IN_A_PART = 10
 
@@ -77,7 +78,9 @@ def coco_scores(results: Sequence[ImageResult], label_names: Sequence[str]) -> d
     truths = [(result.bbox, result.label, result.is_difficult) for result in results]
     documents = [
         coco_document(images, label_names, truths, "iscrowd"),
-        coco_document(images, label_names, [result.found for result in results], "score"),
+        coco_document(
+            images, label_names, [_best_of_each_class(r.found) for r in results], "score"
+        ),
     ]
     with contextlib.redirect_stdout(io.StringIO()):
         indexes = COCO(), COCO()
@@ -90,6 +93,14 @@ def coco_scores(results: Sequence[ImageResult], label_names: Sequence[str]) -> d
         evaluation.summarize()
     figures = np.where(evaluation.stats < 0, np.nan, evaluation.stats).tolist()
     return dict(zip(_COCO_FIGURES, figures, strict=False))
+
+
+def _best_of_each_class(found: Detections) -> Detections:
+    """pycocotools drops the others too, but only after each has become a dict."""
+    order = np.lexsort((-found.score, found.label))
+    label = found.label[order]
+    rank = np.arange(len(order)) - np.searchsorted(label, label)
+    return found.select(np.sort(order[rank < _COCO_DETECTIONS]))
 
 
 def _divide_if_crowded(result: ImageResult) -> list[ImageResult]:
