@@ -55,8 +55,9 @@ def load(name):
     """No array is constant, as a block whose last scale is zero would hide its other layers."""
     np.random.seed(0)
     if name in detectors.MODELS:
-        kind, size = mgpu.Detector, detectors.MODELS[name].size
-        model = detectors.build_model(name, 3)
+        row = detectors.MODELS[name]
+        kind, size = mgpu.Detector, "416x300" if row.recipe.crop else row.size
+        model = detectors.build_model(name, 3, size)
     else:
         kind, size = mgpu.Classifier, 224
         model = classifiers.build_model(name, 3)

@@ -1,6 +1,6 @@
 """Score a detector on a split through Detector and through its ONNX file.
 
-python benchmarks/onnx_map.py result/bccd-ssd-resnet18 ../shared/data/bccd test
+python benchmarks/onnx_map.py result/bccd-fpn-resnet18 ../shared/data/bccd test
 """
 
 import argparse
