@@ -166,14 +166,19 @@ class Run:
             dataset, self.batchsize, seed=seed, balance=balance, **self._loading_options()
         )
 
-    def val_iterator(self, dataset: Examples) -> PrefetchIterator:
-        """One pass, in order, over this rank's part of ``dataset``."""
+    def val_iterator(self, dataset: Examples, relative_size: float = 1) -> PrefetchIterator:
+        """One pass, in order, over this rank's part of ``dataset``.
+
+        If an example is ``relative_size`` times as large as one in training, batches are smaller.
+        """
         self._n_validation = len(dataset)
         if self.comm is not None:
             dataset = mpi.split_dataset(dataset, self.comm)
         batchsize = self.batchsize
         if isinstance(self.args.micro_batch, int):  # what does not fit in training may not here
             batchsize = min(batchsize, self.args.micro_batch * len(self.devices))
+        if relative_size > 1:
+            batchsize = max(int(batchsize / relative_size), len(self.devices))
         return PrefetchIterator(
             dataset, batchsize, repeat=False, shuffle=False, **self._loading_options()
         )

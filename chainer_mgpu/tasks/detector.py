@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -171,8 +172,9 @@ def prepare(args: argparse.Namespace) -> Training[Detector]:
         args, len(train), warmup=recipe.warmup, step=recipe.step
     )
     schedule = defaults.thin_out_validations(args, recipe, schedule)
+    crops_per_picture = math.prod(model.size) / math.prod(model.crop) if is_fpn else 1
     evaluator = detection.DetectionEvaluator(
-        run.val_iterator(detection.ValidationSet(val, label_names)),
+        run.val_iterator(detection.ValidationSet(val, label_names), crops_per_picture),
         model,
         use_07_metric=True,
         label_names=label_names,

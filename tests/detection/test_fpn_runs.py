@@ -137,7 +137,7 @@ def prepared(data, *flags):
     args = task.make_parser().parse_args(["--data", str(data), "--devices", "cpu,cpu", *flags])
     training = task.prepare(args)
     training.trainer.updater.finalize()
-    return args, training.model.crop
+    return args, training
 
 
 def default_model(data, out):
@@ -154,9 +154,17 @@ def test_gpus_get_a_longer_run_and_a_run_keeps_its_choices_on_another_machine(da
     monkeypatch.setattr(detector_defaults, "is_gpu", lambda device: True)
     on_gpus, _ = prepared(data)
     assert (on_gpus.batchsize, on_gpus.iteration, on_gpus.freeze) == (64, 6000, 2)
-    resumed, crop = prepared(data, "--out", "out")
-    assert (resumed.batchsize, resumed.freeze, crop) == (8, 3, (192, 192))
+    resumed, training = prepared(data, "--out", "out")
+    assert (resumed.batchsize, resumed.freeze, training.model.crop) == (8, 3, (192, 192))
     assert resumed.size == started.settings["size"]
+
+
+@pytest.mark.parametrize(("batchsize", "validated"), [("64", 16), ("4", 2)])
+def test_a_batch_of_whole_pictures_is_no_larger_than_one_of_crops(data, batchsize, validated):
+    _, training = prepared(data, "--size", "384", "--batchsize", batchsize)
+    assert training.model.crop == (192, 192)
+    evaluator = training.trainer.get_extension("validation")
+    assert evaluator.get_iterator("main").batch_size == validated
 
 
 @pytest.mark.parametrize("out", [None, "mine"])
