@@ -26,11 +26,12 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465  # leaves time to stop the last process
 SECONDS_FOR_CHECKS = 240
-SECONDS_FOR_A_WARM_SPEED = 20
-AIM = 0.9  # of PyTorch's images a second
+SECONDS_FOR_A_WARM_SPEED = 15
+AIM = 1.2  # times eager PyTorch's pictures a second
 BCCD_PLACES = (".kit/bccd", "../bccd", "../shared/data/bccd")
 TESTS = (
     "tests/cuda/test_one_card.py",
+    "tests/parallel/test_replay.py",
     "tests/cuda/test_half_kernels.py",
     "tests/cuda/test_channel_sums.py",
     "tests/cuda/test_memory.py",
@@ -156,7 +157,7 @@ def check_resume(args, deadline):
 
 
 def measure_speeds(args, deadline):
-    frameworks = ["chainer"]
+    frameworks = ["chainer", "eager"]
     if importlib.util.find_spec("torch") and not args.short:
         frameworks.append("torch")
     models = ["ssd-tiny"] if args.short else ["ssd300", "resnet50"]
@@ -166,13 +167,26 @@ def measure_speeds(args, deadline):
             outcomes = []
             for framework in frameworks:
                 command = ["-m", "benchmarks.on_a_card_speed", framework, model, precision]
-                command += [args.first_card, args.batchsize, 0 if args.short else 4]
+                command += [args.first_card, args.batchsize, 0 if args.short else 3]
                 n_left -= 1
                 # The first run compiles most kernels, so each gets all but the later ones' need.
                 limit = deadline - n_left * SECONDS_FOR_A_WARM_SPEED
                 log = args.out / f"{model}-{precision}-{framework}.log"
                 outcomes.append(run_python(log, limit, *command))
-            yield compare_speeds(f"{model}, {precision}, batch {args.batchsize}", *outcomes)
+            check, (ours, eager, *torch) = f"{model}, {precision}, batch {args.batchsize}", outcomes
+            yield compare_speeds(check, ours, *torch)
+            if not ours.problem:
+                yield compare_with_eager(f"{check}, replay", ours, eager)
+
+
+def compare_with_eager(check, ours, eager):
+    if eager.problem:
+        return Row("FAIL", check, eager.problem)
+    (our,), (without,) = ours.records(), eager.records()
+    if "were replayed" not in our["replay"]:
+        return Row("warn", check, our["replay"])
+    gain = our["rate"] / without["rate"]
+    return Row("ok" if gain >= 0.98 else "slow", check, f"{gain:.2f} times the eager speed")
 
 
 def compare_speeds(check, ours, torch=None):

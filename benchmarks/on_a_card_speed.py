@@ -1,9 +1,11 @@
 """A part of on_a_card.py: the images a second of one network in one framework, as JSON.
 
-Its arguments are the framework, the network, the precision, the GPU, the batch size and the seconds
-to measure for. A step stacks a batch on the host, uploads it, and ends with momentum SGD.
+Its arguments are the framework (chainer, eager for that without replay, or torch), the network, the
+precision, the GPU, the batch size and the seconds to measure for. A step stacks a batch on the
+host, uploads it, and ends with momentum SGD.
 """
 
+import functools
 import json
 import sys
 import time
@@ -11,10 +13,11 @@ import time
 import numpy as np
 
 N_CLASSES = 20
-N_WARM_UP_STEPS = 3  # kernels are compiled and algorithms are timed in these
+N_WARM_UP_STEPS = 6  # kernels are compiled, algorithms are timed and a step is recorded in these
+SAID = {}
 
 
-def chainer_step(name, mixed, card, batchsize):
+def chainer_step(name, mixed, card, batchsize, replay):
     """Returns the step, a function that waits for the GPU, and the number of parameters."""
     import chainer
 
@@ -43,8 +46,15 @@ def chainer_step(name, mixed, card, batchsize):
         optimizer.use_fp32_update()
         optimizer.loss_scaling()
     iterator = chainer.iterators.SerialIterator([example] * batchsize, batchsize, shuffle=False)
-    updater = mgpu.ParallelUpdater(iterator, optimizer, devices=[card], shard_weight=shard_weight)
-    return updater.update, chainer.get_device(card).device.synchronize, model.count_params()
+    updater = mgpu.ParallelUpdater(
+        iterator, optimizer, devices=[card], shard_weight=shard_weight, replay=replay
+    )
+
+    def step():
+        updater.update()
+        SAID["replay"] = updater.replicas.stepper.supervisor.replay.sentence
+
+    return step, chainer.get_device(card).device.synchronize, model.count_params()
 
 
 def main():
@@ -52,7 +62,7 @@ def main():
     if framework == "torch":
         from benchmarks.on_a_card_torch import torch_step as make_step
     else:
-        make_step = chainer_step
+        make_step = functools.partial(chainer_step, replay=framework != "eager" and "auto")
     step, wait, n_parameters = make_step(name, precision == "mixed", int(card), int(batchsize))
     for _ in range(N_WARM_UP_STEPS):
         step()
@@ -64,7 +74,7 @@ def main():
         n_steps += 1
     wait()
     rate = n_steps * int(batchsize) / (time.perf_counter() - start)
-    print(json.dumps({"rate": rate, "parameters": n_parameters}))
+    print(json.dumps({"rate": rate, "parameters": n_parameters, **SAID}))
 
 
 if __name__ == "__main__":

@@ -75,6 +75,9 @@ def _claims_on_gpus(devices: list[Device]) -> Iterator[_Claim]:
     # Processes pin memory that they share, which is another path through the driver.
     in_processes = partial(runs.step_parallel, devices, "process")
     yield _Claim(f"{equal_step}, in processes", in_processes, on_one, cudnn)
+    if all(map(is_gpu, devices)) and not (cudnn and cuda.has_cupy_cudnn):  # which refuses a capture
+        replayed, eager = (partial(runs.train_unsynchronised, devices, on) for on in (True, False))
+        yield _Claim("a replayed run equals an eager one", replayed, eager, cudnn, is_exact=True)
     yield from _exact_claims(devices, cudnn)
 
 
@@ -96,6 +99,9 @@ def _judge(claim: _Claim) -> Finding:
             warnings.simplefilter("ignore", MgpuWarning)  # the report has said it
             warnings.simplefilter("always", SlowPathWarning)
             difference = _relative_difference(claim.run(), claim.reference())
+    except runs.NotReplayed as reason:
+        text = f"{reason} Training is right without replay, but slower on fast cards."
+        return Finding(Status.WARN, "Proof", text, "Update the driver, and run the doctor again.")
     except Exception as error:
         text = f"Could not show that {claim.text} ({describe_error(error)})."
         return Finding(Status.FAIL, "Proof", text, _REPORT)

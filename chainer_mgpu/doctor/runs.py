@@ -21,6 +21,7 @@ Weights = dict[str, np.ndarray]
 
 _STEPS = 2  # the second one shows that the new parameters reached every device
 _RESUME_LENGTH, _RESUME_STOP = 5, 3
+_REPLAY_LENGTH = 6  # the last three are replayed
 _N_EXAMPLES = 40
 _BATCH_SIZE = 17  # so that the shards are uneven
 
@@ -29,21 +30,39 @@ class _Crash(Exception):
     """Stands for a power cut."""
 
 
+class NotReplayed(Exception):
+    """The message says why."""
+
+
 def step_stock(device: Device) -> Weights:
     iterator, optimizer = _prepare(device, with_noise=False)
     with chainer.using_device(device):
-        return _step(training.StandardUpdater(iterator, optimizer, device=device))
+        return _step(training.StandardUpdater(iterator, optimizer, device=device), _STEPS)
 
 
 def step_parallel(devices: Sequence[Device], workers: str) -> Weights:
     iterator, optimizer = _prepare(devices[0], with_noise=False)
-    return _step(ParallelUpdater(iterator, optimizer, devices=devices, workers=workers))
+    return _step(ParallelUpdater(iterator, optimizer, devices=devices, workers=workers), _STEPS)
 
 
 def train(devices: Sequence[Device], overlap: bool = True) -> Weights:
     """Train with BatchNorm, dropout, shuffling, momentum and a falling learning rate."""
     with tempfile.TemporaryDirectory() as out:
         return _run_trainer(devices, out, seed=0, overlap=overlap)
+
+
+def train_unsynchronised(devices: Sequence[Device], replay: bool) -> Weights:
+    """As :func:`train`, but in steps that can be replayed."""
+    np.random.seed(0)
+    iterator, optimizer = _prepare(devices[0], with_noise=True)
+    updater = ParallelUpdater(
+        iterator, optimizer, devices=devices, sync_batchnorm=False, replay=replay
+    )
+    weights = _step(updater, _REPLAY_LENGTH)
+    choice = updater.replicas.stepper.supervisor.replay
+    if replay and not choice.is_replaying:
+        raise NotReplayed(choice.sentence)
+    return weights
 
 
 def train_with_a_crash(devices: Sequence[Device]) -> Weights:
@@ -71,9 +90,9 @@ def _prepare(device: Device, with_noise: bool) -> tuple[Any, chainer.Optimizer]:
     return iterator, chainer.optimizers.MomentumSGD(lr=0.1).setup(model)
 
 
-def _step(updater: training.Updater) -> Weights:
+def _step(updater: training.Updater, n_steps: int) -> Weights:
     try:
-        for _ in range(_STEPS):
+        for _ in range(n_steps):
             updater.update()
     finally:
         updater.finalize()

@@ -22,7 +22,9 @@ def describe_devices(
     if args.workers.replicas != "auto":
         names += f" ({args.workers.replicas} workers)"
     sizes = shard_sizes(batchsize, args.shares or [1] * len(devices))
-    batch = f"{args.batchsize}, as {' + '.join(map(str, sizes))}"
+    batch = str(args.batchsize)
+    if len(sizes) * n_ranks > 1:
+        batch += f", as {' + '.join(map(str, sizes))}"
     if n_ranks > 1:
         names += f" on rank 0 of {n_ranks}"
         batch += " on rank 0"

@@ -160,7 +160,8 @@ def _advice(error: BaseException) -> str:
         return (
             "The device is unusable until the program starts again; it resumes from the last "
             "checkpoint. If this repeats, set CUDA_LAUNCH_BLOCKING=1 to find the kernel, check "
-            "that labels are in range, and run `chainer-mgpu doctor`."
+            "that labels are in range, try replay=False (--no-replay), and run "
+            "`chainer-mgpu doctor`."
         )
     if cuda.cudnn_enabled and isinstance(error, cuda.libcudnn.CuDNNError):
         return (

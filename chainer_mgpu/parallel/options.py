@@ -25,6 +25,7 @@ class Options:
     sync_batchnorm: bool | str
     overlap: bool
     check: bool
+    replay: bool | str = "auto"
 
     def __post_init__(self) -> None:
         if self.workers not in ("thread", "process", "auto"):
@@ -36,6 +37,8 @@ class Options:
             )
         if self.sync_batchnorm not in (True, False, "auto"):
             raise InputError(f'sync_batchnorm={self.sync_batchnorm!r}: use True, False or "auto".')
+        if self.replay not in (True, False, "auto"):
+            raise InputError(f'replay={self.replay!r}: use True, False or "auto".')
         if self.sync_batchnorm not in (False, "auto") and self.micro_batch is not None:
             raise InputError(
                 "sync_batchnorm needs the whole batch on the devices at once, and micro_batch "

@@ -39,6 +39,9 @@ class Replicas:
         overlap: Exchange weights and gradients while forward and backward run.
         check: False skips the probe for a loss that has a ``shard_weight`` or a ``reduction``. Any
             other loss needs the probe, and gets it.
+        replay: Record forward and backward on each GPU, and replay them as CUDA graphs. ``"auto"``
+            does so for a self-contained forward. True is your word that forward does the same at
+            every step; what it does on the host, such as a ``print``, is then skipped.
         comm: An mpi4py communicator. A step's batch is then the union of all ranks' batches.
 
     Attributes:
@@ -59,6 +62,7 @@ class Replicas:
         sync_batchnorm: bool | str = "auto",
         overlap: bool = True,
         check: bool = True,
+        replay: bool | str = "auto",
         comm: Communicator | None = None,
     ) -> None:
         ranks = Ranks(comm)  # first, so that any refusal ends the whole job
@@ -73,7 +77,7 @@ class Replicas:
         self.devices: list[Device] = parse_devices(devices)
         shares = check_shares(shares, len(self.devices))
         options = Options(
-            self.devices, workers, shares, micro_batch, sync_batchnorm, overlap, check
+            self.devices, workers, shares, micro_batch, sync_batchnorm, overlap, check, replay
         )
         self.stepper = Stepper(model, options, ranks)  # for this package's own use
         weakref.finalize(self, self.stepper.supervisor.close)

@@ -107,6 +107,8 @@ class Retries:
 
     def _mend(self, error: MgpuError, job: Job, batch: Batch) -> Retry:
         """Prepare for another attempt, or raise ``error``."""
+        if self._supervisor.replay.falls_back(error):
+            return Retry()
         if job.is_trial:
             cause = str(error).partition("\n")[0].removeprefix(f"{getattr(error, 'location', '')}")
             return TooMuchForOneDevice(messages.shorten(cause.strip(": "), 120))

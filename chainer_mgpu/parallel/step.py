@@ -51,9 +51,11 @@ def take_step(
 ) -> Sums:
     shards = batch.shard(micro_batch)
     with supervisor.running(job, batch.examples) as group:
+        job = supervisor.replay.before_step(job)
         attempt = Attempt(group, job, shards, rounds)  # weights travel while forward runs
         outcomes = attempt.compute()  # gradients travel while backward runs
         supervisor.mode.after_passes(supervisor.device)
+        supervisor.replay.after_passes(outcomes)
         if peek is not None and group.stages_inputs(job) and not job.skips_backward:
             group.stage_ahead(batch.divide(peek() or [], micro_batch))
         return attempt.reduce(outcomes)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import chainer
 from chainer import training
 
-from chainer_mgpu._cuda.devices import describe
+from chainer_mgpu._cuda.devices import describe, is_gpu
 from chainer_mgpu._runtime import messages
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.replicas import Replicas
@@ -90,7 +90,8 @@ def name_bottleneck(
         advice = _advice_on_extensions(extensions or {}, phases[worst])
     else:
         advice = _advice(worst, busy, replicas)
-    return f"A step took {step * 1e3:,.1f} ms ({parts}). Bottleneck: {verdict}; {advice}."
+    line = f"A step took {step * 1e3:,.1f} ms ({parts}). Bottleneck: {verdict}; {advice}."
+    return f"{line} {replicas.stepper.supervisor.replay.sentence}".rstrip()
 
 
 def _phases(seconds: Mapping[str, float], busy: list[float], extensions: float) -> dict[str, float]:
@@ -134,4 +135,6 @@ def _advice(phase: str, busy: list[float], replicas: Replicas) -> str:
         return "a larger batch does not lengthen that, so try a larger --batchsize"
     if len(devices) > 1 and stepper.options.workers == "thread":
         return "that is as it should be; try --workers auto or more --devices"
+    if not any(map(is_gpu, devices)):
+        return "that is as it should be on a CPU"
     return "that is as it should be; try more --devices"

@@ -43,7 +43,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
 
     The iterator's batch is the whole step's. The model moves to the first device, which is the
     current one until ``finalize``. See :class:`Replicas` for ``devices``, ``workers``, ``shares``,
-    ``micro_batch``, ``sync_batchnorm``, ``overlap``, ``check`` and ``comm``, and
+    ``micro_batch``, ``sync_batchnorm``, ``overlap``, ``check``, ``replay`` and ``comm``, and
     :meth:`Replicas.backward` for ``loss_func``, ``shard_weight`` and ``reduction``.
 
     Args:
@@ -87,6 +87,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         sync_batchnorm: bool | str = "auto",
         overlap: bool = True,
         check: bool = True,
+        replay: bool | str = "auto",
         comm: Communicator | None = None,
     ) -> None:
         iterators, optimizer = _by_name(iterator), only_main(optimizer, "optimizer")
@@ -108,6 +109,7 @@ class ParallelUpdater(training.updaters.StandardUpdater):
             sync_batchnorm=sync_batchnorm,
             overlap=overlap,
             check=check,
+            replay=replay,
             comm=comm,
         )
         self.replicas.stepper.supervisor.given_copies = list(copies.values())

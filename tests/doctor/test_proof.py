@@ -8,6 +8,7 @@ from chainer.backends import cuda
 
 import chainer_mgpu as mgpu
 from chainer_mgpu import cli
+from chainer_mgpu._cuda import graphs
 from chainer_mgpu._cuda.devices import parse_devices
 from chainer_mgpu._runtime.findings import Status
 from chainer_mgpu.doctor import network, proof, runs
@@ -74,9 +75,20 @@ def test_gpus_pass_whatever_kernels_the_user_has_chosen(capsys, monkeypatch):
     monkeypatch.setattr(chainer.global_config, "autotune", True)
     code, statuses, proofs = run_doctor(capsys, "--devices", "1,0")
     assert (code, set(statuses)) == (0, {"ok"}), proofs
-    assert "in processes" in proofs[-4]
+    assert any("in processes" in text for text in proofs)
+    if not cuda.has_cupy_cudnn:
+        assert proofs[-4].endswith("a replayed run equals an eager one (bit for bit)")
     assert proofs[-3].endswith("a run with overlap equals one without (bit for bit)")
     assert proofs[-1].endswith("long sums on each GPU are right")
+
+
+@pytest.mark.gpu
+def test_a_driver_that_skips_a_graph_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(graphs.Program, "run", lambda self: [call() for call in self.calls[1:]])
+    run = functools.partial(runs.train_unsynchronised, parse_devices("0"), True)
+    finding = proof._judge(proof._Claim("a replay is right", run, run, cudnn=False))
+    assert finding.status is Status.WARN
+    assert "has differed" in finding.text
 
 
 @pytest.mark.gpu(2)

@@ -27,7 +27,7 @@ def deep(n_layers):
 def warm_counters(updater):
     import cuda_on_cpu
 
-    for _ in range(3):
+    for _ in range(5):  # the fourth is recorded
         updater.update()
     cuda_on_cpu.reset()
     updater.update()
@@ -37,9 +37,10 @@ def warm_counters(updater):
 
 
 @pytest.mark.parametrize(("devices", "n_layers"), [("1,0", 200), ("0,1,2,3", 20)])
-def test_bytes_and_copies(devices, n_layers):
+@pytest.mark.parametrize("replay", [False, "auto"])
+def test_bytes_and_copies(devices, n_layers, replay):
     model, n = deep(n_layers), len(devices.split(","))
-    counters = warm_counters(make_updater(model, devices, BATCH)).values()
+    counters = warm_counters(make_updater(model, devices, BATCH, replay=replay)).values()
     total = {key: sum(device[key] for device in counters) for key in next(iter(counters))}
     batch_bytes, loss_bytes = (
         sum(x.nbytes + t.nbytes for x, t in BATCH),
@@ -119,7 +120,8 @@ def test_memory_above_standard_updater(micro_batch, is_fused, allowed, monkeypat
 
     def our_updater():
         optimizer = chainer.optimizers.MomentumSGD()
-        return make_updater(Large(), "0,1", BATCH, 8, optimizer, micro_batch=micro_batch)
+        options = {"micro_batch": micro_batch, "replay": False}  # which takes only spare memory
+        return make_updater(Large(), "0,1", BATCH, 8, optimizer, **options)
 
     (stock,), ours = peak_bytes(stock_updater, [2]), peak_bytes(our_updater, [0, 1])
     assert max(ours) - stock <= allowed * 4 * Large().count_params()

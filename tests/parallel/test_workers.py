@@ -231,7 +231,7 @@ def test_given_models_stay_in_threads(started):
 @pytest.mark.gpu(2)
 @pytest.mark.parametrize(("busy_share", "n_lines"), [(1, 1), (0, 0)])
 def test_waiting_cards_get_one_line(busy_share, n_lines, monkeypatch, capsys):
-    monkeypatch.setattr(mode_trial, "_BUSY_CARD", busy_share)
+    monkeypatch.setattr(mode_trial, "BUSY_CARD", busy_share)
     with mgpu.Replicas(Logging(), "0,1") as replicas:
         for _ in range(7):
             replicas.backward(labelled())

@@ -70,6 +70,7 @@ def _run(name: str, first: Array, second: Array, output: Array, options: Options
             smaller = [other for other in remaining if other.workspace < algorithm.workspace]
             if options.preferences.deterministic or not smaller:  # another one rounds differently
                 raise
+            _refuse_in_capture()
             plan.algorithms = smaller
             continue
         try:
@@ -91,8 +92,15 @@ def _run(name: str, first: Array, second: Array, output: Array, options: Options
             )
             return
         except (api.Unsupported, api.InternalError):  # the heuristics do list such algorithms
+            _refuse_in_capture()
             plan.algorithms = remaining[1:]
     raise api.Refused(f"{plan.function} has no algorithm for these shapes and settings")
+
+
+def _refuse_in_capture() -> None:
+    """What fails only in a capture must not cost the eager steps their algorithm."""
+    if cupy.cuda.get_current_stream().is_capturing():
+        raise RuntimeError("cuDNN could not record a convolution")
 
 
 @functools.lru_cache(descriptors.CACHE_SIZE)

@@ -66,7 +66,7 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add("--devices", "--device", "-d", help="0,1 or cpu,cpu (default: every GPU, else the CPU)")
     add("--gpu", "-g", metavar="N", help="the same as --devices N; -1 is the CPU")
     add("--gpu0", metavar="N", help="--gpu0 0 --gpu1 1 is the same as --devices 0,1")
-    add("--gpu1", metavar="N", help="see --gpu0")
+    add("--gpu1", metavar="N", help="the second GPU, after --gpu0")
 
 
 def find_devices(args: argparse.Namespace) -> list[Device]:
@@ -99,7 +99,12 @@ def add_training_flags(
         metavar="PATH",
         help="an --out folder to go on with, with its flags; or a checkpoint or stock snapshot",
     )
-    add("--seed", type=whole_number(0), default=0, help="of weights and data order (default: 0)")
+    add(
+        "--seed",
+        type=whole_number(0),
+        default=0,
+        help="decides the first weights and the order of the data (default: 0)",
+    )
 
     group = parser.add_argument_group("schedule (the defaults depend on the model)")
     length = group.add_mutually_exclusive_group().add_argument
@@ -125,7 +130,12 @@ def add_training_flags(
         "or both, as in process,4 (default: auto)",
     )
     add("--shares", type=_shares, metavar="A,B", help="each device's part of the batch, as in 2,1")
-    add("--micro-batch", type=_micro_batch, metavar="N", help="examples a device at once, or auto")
+    add(
+        "--micro-batch",
+        type=_micro_batch,
+        metavar="N",
+        help="the most examples that a device takes at once, or auto to find that number",
+    )
     add("--mixed-precision", "--fp16", action="store_true", help="compute in float16")
     switch = argparse.BooleanOptionalAction  # so that a resume can turn off what it remembers
     add(
@@ -135,7 +145,11 @@ def add_training_flags(
         help="BatchNorm over all devices (on if a device has under 16 examples)",
     )
     add("--overlap", action=switch, default=True, help="exchange gradients during backward (on)")
-    add("--no-check", action="store_true", help="skip the probe of a loss that has a shard_weight")
+    add(
+        "--no-check",
+        action="store_true",
+        help="trust a loss's shard_weight, and skip the probe that checks it",
+    )
     add("--deterministic", action=switch, help="GPU kernels that repeat bit for bit (on)")
     add("--mpi", action="store_true", help="one job over the ranks that mpiexec started")
 
@@ -204,7 +218,14 @@ def add_inference_flags(parser: argparse.ArgumentParser, batchsize: int = 32) ->
 
 def add_loading_flags(parser: argparse.ArgumentParser, batchsize: int | None) -> None:
     add = parser.add_argument
-    add("--batchsize", "-b", type=whole_number(), default=batchsize, metavar="N")
+    add(
+        "--batchsize",
+        "-b",
+        type=whole_number(),
+        default=batchsize,
+        metavar="N",
+        help="pictures at once, over all devices",
+    )
     add(
         "--workers",
         type=whole_number(0, 256),

@@ -190,6 +190,8 @@ class Survey:
         kind = type(value)
         is_copied = isinstance(value, (chainer.Link, chainer.Variable, cuda.ndarray))
         is_generator = isinstance(value, _GENERATORS) or kind.__module__.startswith("cupy.random")
+        if hasattr(kind, "cache_info"):  # it may free an array whose address a recording has
+            self.needs_eager.append(f"{origin}, a cache")
         if isinstance(value, (*FOREIGN, Iterator)):
             self.needs_thread.append(f"{origin}, a {kind.__name__}")
         elif (is_copied or is_generator) and origin.is_outside:

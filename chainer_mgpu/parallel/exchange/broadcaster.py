@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from chainer.backend import Device
 
+from chainer_mgpu._cuda import graphs
 from chainer_mgpu._cuda.devices import Array, is_gpu
 from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import Layout
@@ -99,19 +101,44 @@ class Receiver:
         if not overlap:
             self.finish()
             return
-        first = len(self._layout.persistents)
-        self._take(first - 1)  # they are plain attributes, whose reads cannot be noticed
-        for k, bucket in enumerate(self._layout.state[first:], first):
-            take = functools.partial(self._take, k)
-            for variable in bucket.pick(self._copy.members.variables):
-                variable._data = _Awaited(variable._data, take)
+        # The persistents are plain attributes, whose reads cannot be noticed.
+        self._take(len(self._layout.persistents) - 1)
+        self._watch(self._take)
 
     def finish(self) -> None:
         """Take in the buckets that nothing has read."""
         self._take(len(self._layout.state) - 1)
 
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[None]:
+        """Make a recording take in each bucket where it first reads from it."""
+        self.finish()
+        unread = set(range(len(self._layout.persistents), len(self._layout.state)))
+
+        def on_read(k: int) -> None:
+            unread.remove(k)
+            self._unwatch(k)
+            graphs.between(functools.partial(self._take, k))
+
+        self._watch(on_read)
+        try:
+            yield
+        finally:
+            for k in unread:
+                self._unwatch(k)
+
+    def _watch(self, on_read: Callable[[int], None]) -> None:
+        first = len(self._layout.persistents)
+        for k, bucket in enumerate(self._layout.state[first:], first):
+            take = functools.partial(on_read, k)
+            for variable in bucket.pick(self._copy.members.variables):
+                variable._data = _Awaited(variable._data, take)
+
+    def _unwatch(self, k: int) -> None:
+        for variable in self._layout.state[k].pick(self._copy.members.variables):
+            variable._data = variable._data.copy()  # a plain list again
+
     def _take(self, last: int) -> None:
-        variables = self._copy.members.variables
         while self._n_taken <= last:
             k = self._n_taken
             bucket = self._layout.state[k]
@@ -119,8 +146,7 @@ class Receiver:
             self._copier.upload_into(bucket, self._hosts[k], bucket.pick(self._copy.arrays))
             self._n_taken += 1
             if k >= len(self._layout.persistents):
-                for variable in bucket.pick(variables):
-                    variable._data = variable._data.copy()  # a plain list again
+                self._unwatch(k)
         self._copier.await_uploads()
 
 

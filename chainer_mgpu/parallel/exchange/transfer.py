@@ -14,6 +14,7 @@ import numpy as np
 from chainer.backend import Device
 from chainer.backends import cuda
 
+from chainer_mgpu._cuda import graphs
 from chainer_mgpu._cuda.devices import Array, is_gpu
 from chainer_mgpu.parallel.exchange.buckets import Bucket
 
@@ -151,7 +152,7 @@ def scatter(bucket: Bucket, flat: Array, arrays: Sequence[Array]) -> None:
 
 
 def download(flat: Array, host: np.ndarray | None = None) -> Download:
-    """Start copying ``flat`` into ``host``, or else into memory of its own."""
+    """Start copying ``flat`` into ``host``, or else into memory of its own. Replays repeat it."""
     if isinstance(flat, np.ndarray):
         if host is None:
             host = flat
@@ -159,10 +160,16 @@ def download(flat: Array, host: np.ndarray | None = None) -> Download:
         return Download(host, flat)
     if host is None:
         host = cuda.cupyx.empty_pinned(flat.shape, flat.dtype)
-    if flat.nbytes:
+    event = cuda.Event(block=True, disable_timing=True)
+
+    def start() -> None:
         stream = cuda.cupy.cuda.get_current_stream()
-        flat.data.copy_to_host_async(host.ctypes.data, flat.nbytes, stream)
-    return Download(host, flat, mark())
+        if flat.nbytes:
+            flat.data.copy_to_host_async(host.ctypes.data, flat.nbytes, stream)
+        event.record(stream)
+
+    graphs.between(start)
+    return Download(host, flat, event)
 
 
 def upload(host: np.ndarray, flat: Array) -> None:

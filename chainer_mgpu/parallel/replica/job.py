@@ -43,6 +43,7 @@ class Job:
     overlap: bool = False
     is_scaled: bool = False  # by a loss scale
     timed: bool = False
+    replay: int | None = None  # recordings made under this number still hold; None: run eagerly
     input_device: Device | None = None  # None: the replica's own
     # What the first replica enters for the call. It is set when the network is divided.
     around_call: Callable[[], AbstractContextManager[None]] | None = None
@@ -74,6 +75,8 @@ class Outcome:
     results: list[Any] = field(default_factory=list)  # of "map"
     rank: int = 0
     has_batchnorm: bool = False  # whether one has trained, under "auto"
+    is_replayed: bool = False
+    why_eager: str = ""  # what keeps this replica from replaying
 
     @property
     def n_examples(self) -> int:

@@ -101,6 +101,7 @@ class Group:
 
     def close(self) -> None:
         self.pool.close()
+        self.first.recordings.drop()
         for stage in self._stages.values():
             stage.close()
         if self._own_results is not None:

@@ -13,6 +13,7 @@ from chainer.backend import Device
 
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import Array, is_gpu
+from chainer_mgpu._runtime.walker import ATOMS
 from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.broadcaster import Receiver
 from chainer_mgpu.parallel.failures import Cancelled, Failure, Location
@@ -88,6 +89,7 @@ class _Worker:
                     self._carry_out(expect(Order, message))
         finally:
             transfer.drain(self._device)  # side streams may still use this object's arrays
+            self._replica.recordings.drop()
 
     def _carry_out(self, order: Order) -> None:
         replica, hosts = self._replica, self._setup.results.flats
@@ -106,7 +108,9 @@ class _Worker:
         with thread_state.entered(), added(chainer.get_function_hooks(), guards):
             if self._setup.avoids_cudnn:
                 chainer.config.use_cudnn = "never"
-            destinations = Destinations(self._add_up, self._send_gradients, hosts)
+            destinations = Destinations(
+                self._add_up, self._send_gradients, hosts, self._receiver.recorded
+            )
             replica.compute(job, order.pieces, destinations)
         self._receiver.finish()
         self._ready_weights.clear()
@@ -125,6 +129,8 @@ class _Worker:
         self._copy.apply(edits)
         for edit in edits:
             replica.models_generators.look_in((edit.link, edit.name), edit.value)
+            if type(edit.value) not in ATOMS:  # an array that was edited in place is a new one here
+                replica.recordings.drop()
         if order.flags is not None:
             members.set_flags(order.flags)
         if order.observers is not None:

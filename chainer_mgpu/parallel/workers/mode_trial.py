@@ -22,11 +22,14 @@ _FIRST_TIMED_STEP = 20  # a short run is over before it would pay to start proce
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = 9
 _NEEDED_GAIN = 1.01  # processes cost memory
-_BUSY_CARD = 0.15  # the share of a step for which a card works on after the last launch
+BUSY_CARD = 0.15  # the share of a step for which a card works on after the last launch
 _MOST_CHANGES = 3  # each starts the processes again, which takes seconds
 _STEPS_TO_FORGET = 1000  # a change
 _MOST_CALLABLES = 12
-_OVERRIDE = ' Change that, or pass workers="process" (--workers process) if it does no harm.'
+_OVERRIDE = (
+    ' Change that or, if it does no harm, pass workers="process" (--workers process) or '
+    "replay=True (--replay)."
+)
 
 
 class ModeTrial:
@@ -61,7 +64,7 @@ class ModeTrial:
         if len(self._seconds) == threads_end and self.objection:
             self._is_timing = False
             threads = statistics.median(self._seconds[_FIRST_TIMED_STEP:])
-            if self._lags and statistics.median(self._lags) < _BUSY_CARD * threads:
+            if self._lags and statistics.median(self._lags) < BUSY_CARD * threads:
                 messages.note(
                     f"The cards wait for Python, but the workers stay threads: {self.objection}"
                 )
@@ -138,7 +141,8 @@ class ModeTrial:
         new = [
             p
             for p in parts
-            if not isinstance(p, DATA) and not any(_is_same(p, old) for old in self._callables)
+            if not isinstance(p, DATA)
+            and not any(is_same_callable(p, old) for old in self._callables)
         ]
         self._callables += new
         if len(self._callables) > _MOST_CALLABLES:
@@ -162,5 +166,5 @@ class ModeTrial:
         self.in_processes = False
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def is_same_callable(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, types.MethodType) and a == b)

@@ -24,6 +24,7 @@ from chainer_mgpu.parallel.workers.blas import BlasThreads
 from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.mode_trial import ModeTrial
 from chainer_mgpu.parallel.workers.pool import Launch
+from chainer_mgpu.parallel.workers.replay_choice import ReplayChoice
 
 _Attributes = list[tuple[chainer.Link, dict[str, Any]]]
 
@@ -40,6 +41,7 @@ class Supervisor:
             workers = "thread"
         self._outputs: set[tuple[int, str]] = set()
         self.mode = ModeTrial(workers, model, self._outputs)
+        self.replay = ReplayChoice(options, model, self._outputs)
         self.device = devices[0]
         self.given_copies: list[chainer.Link] = []  # the user's own objects for replicas 1 and up
         self.model = model
