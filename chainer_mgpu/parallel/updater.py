@@ -275,14 +275,15 @@ class ParallelUpdater(training.updaters.StandardUpdater):
         if not result.is_finite:
             precision.skip_step(optimizer)
             return
+        parameters = list(optimizer.target.params())
         with contextlib.ExitStack() as stack:
             if self._ranks.size > 1:  # every rank must draw the same GradientNoise
                 seed = derive_seed(self.replicas.stepper.seed, self.iteration)
                 stack.enter_context(Generators().seeded(seed))
             if optimizer._loss_scale is not None or result.wide_gradients:
                 stack.enter_context(precision.known_finite(optimizer))
-                stack.enter_context(precision.master_weights(optimizer, result.wide_gradients))
-            self._fused_update(optimizer, self._device)
+                stack.enter_context(precision.master_weights(parameters, result.wide_gradients))
+            self._fused_update(optimizer, parameters, self._device)
 
     def _counted_keys(self) -> list[str]:
         keys = []

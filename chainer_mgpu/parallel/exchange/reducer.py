@@ -10,6 +10,7 @@ from chainer.backend import Device
 from chainer_mgpu._cuda.devices import Array
 from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import Layout
+from chainer_mgpu.parallel.exchange.gradients import Flats
 from chainer_mgpu.parallel.exchange.host_threads import POLL_SECONDS, HostThreads
 from chainer_mgpu.parallel.exchange.rounds import Rounds
 from chainer_mgpu.parallel.failures import Cancelled
@@ -66,6 +67,10 @@ class Reducer:
 
     def finish(self) -> dict[int, Array]:
         """The summed buckets, for use on the current stream. Those with no gradient are absent."""
+        flats = Flats()
+        for k, download in self._downloads.items():
+            flats[k] = download.source
+            flats.cut(k, self._layout.gradients[k])
         if self._overlap:
             self._threads.wait()
         else:
@@ -73,7 +78,6 @@ class Reducer:
         if self._is_cancelled:
             raise Cancelled
         self._copier.await_uploads()
-        flats = {k: download.source for k, download in self._downloads.items()}
         for k, total in self._left_on_host.items():
             flats[k] = self._device.send(total)
         self._downloads = {}

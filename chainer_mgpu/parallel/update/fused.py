@@ -97,21 +97,26 @@ class FusedUpdate:
         self._groups: list[_FusedParameters] = []
         self._others: list[chainer.Parameter] = []
 
-    def __call__(self, optimizer: chainer.Optimizer, device: Device) -> None:
+    def __call__(
+        self, optimizer: chainer.Optimizer, parameters: list[chainer.Parameter], device: Device
+    ) -> None:
+        """``parameters`` are those of the optimizer's target."""
         if not _is_plain(optimizer):
             optimizer.update()
         elif all(map(_takes_stand_ins, _hooks(optimizer))):
-            with self._fused(optimizer, device):
+            with self._fused(optimizer, parameters, device):
                 optimizer.update()
         else:  # hooks that may look at single parameters get the real ones
             optimizer._begin_update()
-            with self._fused(optimizer, device):
+            with self._fused(optimizer, list(optimizer.target.params()), device):
                 optimizer._apply_rules()
             optimizer._end_update()
 
     @contextlib.contextmanager
-    def _fused(self, optimizer: chainer.GradientMethod, device: Device) -> Iterator[None]:
-        self._regroup(list(optimizer.target.params()), device)
+    def _fused(
+        self, optimizer: chainer.GradientMethod, parameters: list[chainer.Parameter], device: Device
+    ) -> Iterator[None]:
+        self._regroup(parameters, device)
         stand_ins = [group.gather() for group in self._groups]
         optimizer._stand_ins = self._others + stand_ins
         try:

@@ -14,28 +14,32 @@ from chainer_mgpu.errors import MgpuWarning
 
 
 @contextlib.contextmanager
-def master_weights(optimizer: chainer.Optimizer, wide_gradients: dict[int, Any]) -> Iterator[None]:
+def master_weights(
+    parameters: list[chainer.Parameter], wide_gradients: dict[int, Any]
+) -> Iterator[None]:
     """Show the optimizer and its hooks the float32 weights and unscaled float32 gradients.
 
     Left to itself, Chainer would run the hooks on float16 values, in which small gradients
     vanish and a norm overflows.
     """
     swapped = []
-    for parameter in optimizer.target.params(False) if wide_gradients else ():
-        rule, half = parameter.update_rule, parameter.raw_array
-        if rule is None or not rule._use_fp32_update or half.dtype != np.float16:
+    for parameter in parameters if wide_gradients else ():
+        rule, half = parameter.update_rule, parameter._data[0]
+        if rule is None or half is None or not rule._use_fp32_update or half.dtype != np.float16:
             continue
         if rule.enabled and (rule._fp32_param is None or rule._fp32_param.array is None):
             rule._fp32_param = chainer.Parameter(half.astype(np.float32), name=parameter.name)
         master = rule._fp32_param.array if rule.enabled else half.astype(np.float32)
-        parameter._set_array(parameter.device.send(master), layout_check=False)
+        if not parameter.device.is_array_supported(master):
+            master = parameter.device.send(master)
+        parameter._set_array(master, layout_check=False)
         parameter._set_grad_without_check(wide_gradients.get(id(parameter)))
         swapped.append((parameter, half))
     try:
         yield
     finally:
         for parameter, half in swapped:
-            master, gradient = parameter.raw_array, parameter._grad
+            master, gradient = parameter._data[0], parameter._grad
             if parameter.update_rule.enabled:
                 parameter.update_rule._fp32_param.array = master
             half[...] = master
