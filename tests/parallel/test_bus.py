@@ -57,7 +57,9 @@ def test_bytes_and_copies(devices, n_layers, replay):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_at_most_one_wait_for_each_bucket_and_direction_plus_one(overlap, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 2 * 4 * (WIDTH + 1) * WIDTH)
-    counters = warm_counters(make_updater(deep(6), "1,0", BATCH, overlap=overlap))
+    counters = warm_counters(make_updater(deep(6), "1,0", BATCH, overlap=overlap, replay=False))
+    replayed = warm_counters(make_updater(deep(6), "1,0", BATCH, overlap=overlap))
+    assert all(replayed[card]["sync_calls"] == counters[card]["sync_calls"] for card in (0, 1))
     assert 0 < counters[1]["blocking_syncs"] <= 2 * 3 + 1
     assert 0 < counters[0]["blocking_syncs"] <= 3 + 1
     assert (counters[0]["event_waits"] > 0) == overlap
