@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -92,6 +94,7 @@ def _exact_claims(devices: list[Device], cudnn: bool) -> Iterator[_Claim]:
 def _judge(claim: _Claim) -> Finding:
     try:
         with (
+            contextlib.redirect_stderr(io.StringIO()),  # the trial runs' own notes
             warnings.catch_warnings(record=True) as caught,
             chainer.using_config("use_cudnn", "always" if claim.cudnn else "never"),
             chainer.using_config("cudnn_deterministic", True),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +65,7 @@ def train_unsynchronised(devices: Sequence[Device], replay: bool) -> Weights:
 
 
 def train_with_a_crash(devices: Sequence[Device]) -> Weights:
-    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
+    with tempfile.TemporaryDirectory() as out:
         with contextlib.suppress(_Crash):
             _run_trainer(devices, out, seed=0, crash=True)
         # Another seed, so that starting afresh cannot pass for resuming.

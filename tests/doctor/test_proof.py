@@ -33,6 +33,11 @@ def test_cpu_replicas_pass_with_or_without_a_gpu(capsys):
     assert proofs[-1].endswith("(bit for bit)")
 
 
+def test_the_trial_runs_print_nothing(capsys):
+    assert first_statuses("cpu,cpu", 1) == [Status.OK]
+    assert capsys.readouterr() == ("", "")
+
+
 def test_a_wrong_reduction_fails(monkeypatch):
     wrong = functools.partial(mgpu.ParallelUpdater, shard_weight=lambda shard: 1)
     monkeypatch.setattr(runs, "ParallelUpdater", wrong)
