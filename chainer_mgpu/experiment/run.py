@@ -103,6 +103,7 @@ class Run:
             "micro_batch": args.micro_batch,
             "sync_batchnorm": "auto" if args.sync_batchnorm is None else args.sync_batchnorm,
             "overlap": args.overlap,
+            "replay": "auto" if args.replay is None else args.replay,
             "check": not getattr(args, "no_check", False),
             "comm": self.comm,
         }

@@ -33,6 +33,7 @@ def describe_devices(
         "mixed precision": args.mixed_precision,
         "synchronised BatchNorm": args.sync_batchnorm,
         "no overlap": not args.overlap,
+        "no replay": args.replay is False,
         "not deterministic": not args.deterministic,
     }
     batch = ", ".join([batch, *(name for name, is_on in options.items() if is_on)])

@@ -36,6 +36,7 @@ class TrainingOptions(DeviceOptions, total=False):
     mixed_precision: bool
     sync_batchnorm: bool
     overlap: bool
+    replay: bool
     no_check: bool
     deterministic: bool
     mpi: bool

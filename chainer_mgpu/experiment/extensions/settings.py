@@ -25,7 +25,7 @@ from chainer_mgpu.experiment.schedule import Schedule
 # With any of these changed, the saved weights would mean something else.
 _IDENTITY = ("model", "size", "label_names", "alphabet")
 # These change nothing about what is trained.
-_NOT_WORTH_SAYING = ("out", "resume", "overlap", "no_check", "tensorboard", "pace")
+_NOT_WORTH_SAYING = ("out", "resume", "overlap", "replay", "no_check", "tensorboard", "pace")
 # The flags of the rate, each with the settings that its default follows.
 _OF_THE_RATE = {
     "lr": ("batchsize", "optimizer", "freeze", "pretrained"),

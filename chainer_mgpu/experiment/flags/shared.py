@@ -146,6 +146,11 @@ def add_training_flags(
     )
     add("--overlap", action=switch, default=True, help="exchange gradients during backward (on)")
     add(
+        "--replay",
+        action=switch,
+        help="record a step on each GPU and replay it (on if forward is self-contained)",
+    )
+    add(
         "--no-check",
         action="store_true",
         help="trust a loss's shard_weight, and skip the probe that checks it",
