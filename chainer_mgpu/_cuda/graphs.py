@@ -78,6 +78,8 @@ class _Recorder:
             raise CannotRecord("the card has no room for a recording beside other work")
         with self._outer_stream:  # on which the program will run
             block = self._pool.malloc(n_bytes)
+            # NaN, or what an eager pass left here could pass for the result of a skipped kernel.
+            block.memset_async(0xFF, n_bytes, self._outer_stream)
         self.program.blocks.append(block)
         lent = cuda.cupy.cuda.UnownedMemory(block.ptr, n_bytes, None, block.device_id)
         return cuda.cupy.cuda.MemoryPointer(lent, 0)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import re
 
 import chainer
@@ -16,11 +17,11 @@ from chainer.backends import cuda
 
 import chainer_mgpu as mgpu
 from chainer_mgpu._cuda import graphs
+from chainer_mgpu.parallel.divisors import divide
 from chainer_mgpu.parallel.replica import recordings
 from chainer_mgpu.parallel.workers import replay_choice
 from chainer_mgpu.parallel.workers.replay_choice import ReplayChoice
 
-from . import test_any_loss as losses
 from .cases import CASES
 from .harness import Case, Net, gpus, host, labelled, make_updater, nothing, state_of, train
 
@@ -194,6 +195,11 @@ def summing(model, y, t, mask):
     return F.sum(y * mask) / 50
 
 
+def by_overlap(model, y, t, mask):
+    overlap = F.sigmoid(y).array * mask
+    return divide(F.sum(F.softplus(y) - y * overlap**2), overlap.sum())
+
+
 def masked(n=40):
     random = np.random.RandomState(5)
     masks = (random.rand(n, 3) < 0.5).astype("f")
@@ -202,9 +208,7 @@ def masked(n=40):
 
 
 @pytest.mark.gpu(2)
-@pytest.mark.parametrize(
-    "terms", [[ignoring], [summing], [losses.by_overlap], [ignoring, losses.by_overlap]]
-)
+@pytest.mark.parametrize("terms", [[ignoring], [summing], [by_overlap], [ignoring, by_overlap]])
 def test_divisors_are_each_steps_own(terms, steps, tmp_path):
     case = Case(functools.partial(Counted, *terms), masked, batch_size=9, n_steps=10)
     assert_equals_eager(case, "0,1", tmp_path, steps)
@@ -303,7 +307,7 @@ def anneal_global(model, optimizer, iteration):
         (Counting, None, r"\.n\b"),
         (Noisy, None, "draws random numbers"),
         (Branching, None, "branch on the value|D2H"),
-        (Remembering, None, "keeps self.last|has differed|keeps changing"),
+        (Remembering, None, "keeps self.last|differ|keeps changing"),
         (Annealed, anneal, "beta, which keeps changing"),
         (Annealed, anneal_global, "BETA, which keeps changing"),
     ],
@@ -324,6 +328,51 @@ def test_a_cache_is_not_trusted_with_an_array(steps, tmp_path):
 def test_only_the_users_word_skips_a_print(replay, n_lines, tmp_path, capsys):
     train(dataclasses.replace(PLAIN, model=Printing), "0", tmp_path, replay=replay)
     assert capsys.readouterr().out.count("a pass") == n_lines
+
+
+class Drifting(Net):
+    ticks = itertools.count()
+
+    def predict(self, x):
+        return super().predict(x) * (1 + 1e-6 * next(self.ticks))
+
+
+def test_a_drift_within_the_tolerance_is_not_replayed_on_the_users_word(steps, tmp_path):
+    with chainer.using_config("cudnn_deterministic", False):
+        train(dataclasses.replace(PLAIN, model=Drifting), "0", tmp_path, replay=True)
+    assert not any(steps)
+
+
+class Shrinking(Net):
+    """Its forward writes into a weight and into an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = cuda.cupy.zeros(3, "f")
+
+    def predict(self, x):
+        self.xp.copyto(self.l1.W.array, self.l1.W.array * 0.9)
+        self.xp.copyto(self.offset, self.offset + self.l3.b.array)
+        return super().predict(x) + self.offset
+
+
+@pytest.mark.parametrize("replay", ["auto", True])
+def test_a_forward_that_writes_into_the_model_does_so_once_a_step(replay, steps, tmp_path):
+    case = dataclasses.replace(PLAIN, model=Shrinking)
+    assert_equals_eager(case, "0", tmp_path, steps, replay=replay)
+
+
+class WithSpareHead(Net):
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.spare = L.Linear(8, 8)
+
+
+@pytest.mark.gpu(2)
+def test_weights_that_forward_never_reads_do_not_spoil_a_recording(steps, tmp_path, small_buckets):
+    assert_equals_eager(dataclasses.replace(PLAIN, model=WithSpareHead), "0,1", tmp_path, steps)
+    assert steps[-1]
 
 
 class Masked(Net):

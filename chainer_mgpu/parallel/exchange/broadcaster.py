@@ -111,8 +111,10 @@ class Receiver:
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
-        """Make a recording take in each bucket where it first reads from it."""
-        self.finish()
+        """Make a recording take in each bucket where it first reads from it.
+
+        This step's must all be in by then, as after any read of all weights.
+        """
         unread = set(range(len(self._layout.persistents), len(self._layout.state)))
 
         def on_read(k: int) -> None:

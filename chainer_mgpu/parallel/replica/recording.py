@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import chainer
+import numpy as np
 from chainer.backend import Device
 from chainer.backends import cuda
 
@@ -20,7 +21,7 @@ from chainer_mgpu._cuda.graphs import CannotRecord
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import fill_buckets
-from chainer_mgpu.parallel.model.attributes import is_same
+from chainer_mgpu.parallel.model.attributes import Watched, is_same
 from chainer_mgpu.parallel.model.members import Members, is_recurrent_state, specs_of
 from chainer_mgpu.parallel.replica.randomness import Generators
 
@@ -110,6 +111,34 @@ def attributes_restored(links: list[chainer.Link]) -> Iterator[Assigned]:
             for name in vars(link).keys() - before.keys():
                 del vars(link)[name]
             vars(link).update(before)
+
+
+@contextlib.contextmanager
+def arrays_restored(members: Members) -> Iterator[None]:
+    """Take back what the block writes into the model's arrays on the card."""
+    attributes = Watched([vars(link) for link in members.links], for_copies=True)
+    arrays = [*members.arrays(), *(array for array, _ in attributes.on_gpu)]
+    copies = [(array, array.copy()) for array in arrays if isinstance(array, cuda.ndarray)]
+    try:
+        yield
+    finally:
+        for array, copy in copies:
+            array[...] = copy
+
+
+class Calls(chainer.FunctionHook):
+    """Lists a pass's functions, each with its numbers and the forms of its inputs."""
+
+    name = "chainer_mgpu calls"
+
+    def __init__(self) -> None:
+        self.seen: list[Any] = []
+
+    def forward_preprocess(self, function: Any, in_data: tuple[Any, ...]) -> None:
+        own = vars(function).items()
+        numbers = {name: repr(value) for name, value in own if np.isscalar(value)}
+        forms = [getattr(array, "shape", None) for array in in_data]
+        self.seen.append((type(function), numbers, forms))
 
 
 def _is_result(value: Any) -> bool:

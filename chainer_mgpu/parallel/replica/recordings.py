@@ -23,9 +23,11 @@ from chainer_mgpu.parallel.exchange.buckets import fill_buckets
 from chainer_mgpu.parallel.model.members import Members, specs_of
 from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.replica.recording import (
+    Calls,
     RecordedGenerators,
     Recording,
     arrays_in,
+    arrays_restored,
     attributes_restored,
     map_inputs,
 )
@@ -66,7 +68,7 @@ class Passes(NamedTuple):
 
     eager: Callable[[Any], None]  # from the inputs
     recorded: Callable[[Any], None]  # the same, while it is being recorded
-    # Calls a function that runs the piece, and returns all results. It leaves no other trace.
+    # Calls a function that runs the piece, and returns all results. It sends nothing.
     rehearse: Callable[[Callable[[], None]], list[np.ndarray]]
 
 
@@ -139,17 +141,24 @@ class Recordings:
 
     def _record(self, job: Job, inputs: Any, passes: Passes) -> Recording | None:
         """None if this step's values cannot show whether a recording is right."""
-        links, generators = self._members.links, self._generators
-        with generators.seeded(job.seed), attributes_restored(links) as assigned:
+        members, links, generators = self._members, self._members.links, self._generators
+        with (
+            generators.seeded(job.seed),
+            arrays_restored(members),
+            attributes_restored(links) as assigned,
+            Calls() as eager,
+        ):
             copies = map_inputs(cuda.cupy.copy, inputs)  # forward may edit them
             expected = passes.rehearse(functools.partial(passes.eager, copies))
         if not all(np.isfinite(array).all() for array in expected):
             return None
         assigned = [(link, name, None) for link, name, _ in assigned]  # without their graph
-        with generators.seeded(job.seed + 1):  # so that a frozen seed shows
+        with generators.seeded(job.seed + 1), Calls() as recorded:  # so that a frozen seed shows
             recording = Recording(passes.recorded, inputs, links, assigned)
         try:
-            with generators.seeded(job.seed), attributes_restored(links):
+            if recorded.seen != eager.seen:  # a slow drift would hide within the tolerance
+                raise CannotRecord("two passes in a row differ in their functions or numbers")
+            with generators.seeded(job.seed), arrays_restored(members), attributes_restored(links):
                 found = passes.rehearse(functools.partial(recording.replay, inputs))
             if not _agree(found, expected, self._tolerance):
                 raise CannotRecord(DIFFERS)

@@ -219,7 +219,6 @@ class Replica:
 
     def _rehearse(self, run: Callable[[], None]) -> list[np.ndarray]:
         turn, kept = self._turn, (self._outcome, self._stopwatch)
-        persistents = self.persistents.read()
         flats: dict[int, Array | None] = {}
         if turn.destinations.send_gradients is not None:
             collecting = turn.destinations._replace(send_gradients=flats.__setitem__)
@@ -232,7 +231,6 @@ class Replica:
                 arrays += [] if flat is None else self.layout.gradients[k].views(flat)
             return results_on_host(arrays, self.outcome().reports[0], self.device)
         finally:
-            self.persistents.write(persistents)
             self.members.clear_gradients()
             self._turn, (self._outcome, self._stopwatch) = turn, kept
             self._pending, self._sums, self._unmerged = [], {}, {}
