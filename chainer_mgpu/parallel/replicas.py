@@ -130,6 +130,8 @@ class Replicas:
 
         Every key is optional on load.
         """
+        if isinstance(serializer, chainer.Serializer):
+            self.stepper.supervisor.ends.confirm()
         self.stepper.serialize(serializer)
 
     def close(self) -> None:

@@ -160,6 +160,8 @@ class Stepper:
     def close(self) -> None:
         supervisor = self.supervisor
         try:
+            if supervisor.is_running:
+                supervisor.ends.confirm()
             if supervisor.given_copies and supervisor.is_running:
                 self.infer(Job("map", _nothing), [])  # the user's own copies get the last weights
             supervisor.restart(supervisor.recurrent_states())

@@ -47,8 +47,8 @@ def test_bytes_and_copies(devices, n_layers, replay):
         n * 3 * 4,
     )  # accuracy, count
     moved = total["h2d_pinned_bytes"] + total["d2h_pinned_bytes"]
-    assert moved == (2 * n + 1) * 4 * model.count_params() + batch_bytes + loss_bytes
-    assert total["h2d_pinned_copies"] + total["d2h_pinned_copies"] == 5 * n + 1
+    assert moved == (3 * n - 2) * 4 * model.count_params() + batch_bytes + loss_bytes
+    assert total["h2d_pinned_copies"] + total["d2h_pinned_copies"] == 6 * n - 2
     for unwanted in ("h2d_pageable_bytes", "d2h_pageable_bytes", "peer_bytes", "mallocs"):
         assert total[unwanted] == 0, unwanted
     assert total["pinned_allocs"] == 0

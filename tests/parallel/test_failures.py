@@ -202,6 +202,26 @@ def test_a_cuda_fault_at_any_launch_names_the_device(gpu, deferred):
         updater.finalize()
 
 
+@pytest.mark.rig
+@pytest.mark.gpu(2)
+def test_a_step_is_not_saved_before_every_card_has_ended_it(small_buckets):
+    import cuda_on_cpu
+    import cupy
+
+    updater = make_updater(Net(), "0,1")
+    updater.update()
+    try:
+        with cupy.cuda.Device(1):  # as if the step's last kernel failed only now
+            cuda_on_cpu.fail_launch(1, deferred=True)
+            cupy.empty(1).fill(1)
+        with pytest.raises(mgpu.RunError, match="on GPU 1"):
+            updater.serialize(chainer.serializers.DictionarySerializer())
+        with pytest.raises(mgpu.RunError, match="on GPU 1"):
+            updater.finalize()
+    finally:
+        cuda_on_cpu.reset()
+
+
 class Wide(Net):
     """Needs some 1 MB for each example in a forward pass."""
 

@@ -55,6 +55,7 @@ class StepStart:
         for target in (updater, *self._iterators, *self._links):
             undo.remember(target)
         replicas: Any = getattr(updater, "replicas", None)
+        replicas = getattr(replicas, "stepper", replicas)  # which does not wait for the cards
         if hasattr(replicas, "serialize"):
             before = record(replicas)  # with the count of steps, from which seeds are derived
             undo.add(lambda: replicas.serialize(Loader(before, Undo())))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from chainer.backend import Device
+from chainer.backends import cuda
 
 from chainer_mgpu._cuda import graphs
 from chainer_mgpu._cuda.devices import Array, is_gpu
@@ -16,6 +17,8 @@ from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import Layout
 from chainer_mgpu.parallel.exchange.host_threads import HostThreads
 from chainer_mgpu.parallel.model.copies import Copy
+
+Tell = Callable[[int, "cuda.Event | None"], None]
 
 
 class Broadcaster:
@@ -29,18 +32,20 @@ class Broadcaster:
     def start(
         self,
         arrays: list[Array | None],
-        tell: Callable[[int], None],
+        tell: Tell,
         threads: HostThreads | None,
+        sends_events: bool,
     ) -> None:
         """Call ``tell`` with the number of each state bucket once that is on the host.
 
-        With ``threads``, most of a GPU's buckets travel after this has returned.
+        With ``threads``, most of a GPU's buckets travel after this has returned. With
+        ``sends_events``, it is called at once, with the event after which the bucket is there.
         """
         numbers = range(len(self._layout.state))
         if not is_gpu(self._device):
             for k in numbers:
                 self._gather(k, arrays, self._hosts[k])
-                tell(k)
+                tell(k, None)
             return
         # The workers idle until they have the first layers, so those wait for no other thread.
         n_urgent = len(numbers) if threads is None else len(self._layout.persistents) + 1
@@ -49,33 +54,41 @@ class Broadcaster:
         ]
         # Gathering takes a snapshot, so forward may write to the arrays while the copies run.
         later = {k: self._gather(k, arrays) for k in numbers[n_urgent:]}
-        for k, download in enumerate(urgent):
-            download.wait()
-            tell(k)
+        _announce(dict(enumerate(urgent)), tell, sends_events)
         if threads is not None:
             copier = transfer.Copier(self._device, overlap=True)
             copier.follow_current_stream()
-            threads.start(functools.partial(self._send, later, copier, tell))
+            threads.start(functools.partial(self._send, later, copier, tell, sends_events))
 
     def _gather(self, k: int, arrays: list[Array | None], out: np.ndarray | None = None) -> Array:
         bucket = self._layout.state[k]
         return transfer.gather(bucket, bucket.pick(arrays), self._device, out)
 
     def _send(
-        self, flats: dict[int, Array], copier: transfer.Copier, tell: Callable[[int], None]
+        self, flats: dict[int, Array], copier: transfer.Copier, tell: Tell, sends_events: bool
     ) -> None:
         downloads = {k: copier.download_followed(flat, self._hosts[k]) for k, flat in flats.items()}
         flats.clear()
+        _announce(downloads, tell, sends_events)
         for k in list(downloads):
             downloads.pop(k).wait()  # and its memory goes back to the pool
-            tell(k)
+
+
+def _announce(downloads: dict[int, transfer.Download], tell: Tell, sends_events: bool) -> None:
+    for k in list(downloads):
+        if sends_events:
+            tell(k, downloads[k].event)
+        else:
+            downloads.pop(k).wait()
+            tell(k, None)
 
 
 class Receiver:
     """A further replica's end. It takes in each bucket when the model first reads from it.
 
     Args:
-        wait: Returns once the state bucket of that number is on the host.
+        wait: Returns once the state bucket of that number is on the host, or else the event
+            after which it will be.
     """
 
     def __init__(
@@ -84,7 +97,7 @@ class Receiver:
         device: Device,
         hosts: list[np.ndarray],
         copy: Copy,
-        wait: Callable[[int], None],
+        wait: Callable[[int], cuda.Event | None],
     ) -> None:
         self._layout = layout
         self._device = device
@@ -144,8 +157,8 @@ class Receiver:
         while self._n_taken <= last:
             k = self._n_taken
             bucket = self._layout.state[k]
-            self._wait(k)
-            self._copier.upload_into(bucket, self._hosts[k], bucket.pick(self._copy.arrays))
+            arrays = bucket.pick(self._copy.arrays)
+            self._copier.upload_into(bucket, self._hosts[k], arrays, self._wait(k))
             self._n_taken += 1
             if k >= len(self._layout.persistents):
                 self._unwatch(k)

@@ -57,17 +57,20 @@ class Persistents:
 
     def download(self, hosts: list[np.ndarray] | None) -> list[transfer.Download]:
         """Start copying them to their places among the result buckets ``hosts``."""
+        flats = enumerate(self.read_to_merge(), len(self._layout.gradients))
+        return [transfer.download(flat, hosts[k] if hosts else None) for k, flat in flats]
+
+    def read_to_merge(self) -> list[Array]:
         first = len(self._members.variables)
         if specs_of(self._members.persistent_arrays()) != self._layout.specs[first:]:
             raise RunError(
                 "forward changed the shape or dtype of a persistent array, so the replicas' "
                 "values cannot be merged. Keep its shape, or make it a plain attribute."
             )
-        flats = enumerate(self.read(), len(self._layout.gradients))
-        return [transfer.download(flat, hosts[k] if hosts else None) for k, flat in flats]
+        return self.read()
 
-    def differ_outside_batchnorm(self, rows: Sequence[Sequence[np.ndarray]]) -> bool:
-        """``rows`` has each replica's buckets, on the host."""
+    def differ_outside_batchnorm(self, rows: Sequence[Sequence[Array]]) -> bool:
+        """``rows`` has each replica's buckets, all on one device."""
         for k, span in self._users_spans:
             if any(not np.array_equal(row[k][span], rows[0][k][span]) for row in rows[1:]):
                 return True
@@ -78,14 +81,14 @@ class Persistents:
         return [None] * len(self._members.variables) + self._members.persistent_arrays()
 
 
-def average(flats: Sequence[np.ndarray], n_examples: Sequence[int]) -> np.ndarray:
+def average(flats: Sequence[Array], n_examples: Sequence[int]) -> Array:
     """The mean by examples. Equal values stay exact, and integers are the first replica's."""
     first = flats[0]
     if first.dtype.kind != "f":
         return first
     mean = first.astype(np.float64)
     for flat, n in zip(flats[1:], n_examples[1:], strict=True):
-        difference = np.zeros_like(mean)
-        np.subtract(flat, first, out=difference, where=flat != first, dtype=np.float64)
+        with np.errstate(invalid="ignore"):  # of equal infinities
+            difference = np.where(flat != first, flat.astype(np.float64) - first, 0.0)
         mean += difference * (n / sum(n_examples))
     return mean.astype(first.dtype)

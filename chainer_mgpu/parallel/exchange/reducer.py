@@ -1,13 +1,15 @@
-"""Add up each gradient bucket on the host as soon as all replicas have it, and send it back up."""
+"""Add up each gradient bucket as soon as all replicas have it, for the first device."""
 
 from __future__ import annotations
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 from chainer.backend import Device
+from chainer.backends import cuda
 
-from chainer_mgpu._cuda.devices import Array
+from chainer_mgpu._cuda.devices import Array, is_gpu
 from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.buckets import Layout
 from chainer_mgpu.parallel.exchange.gradients import Flats
@@ -16,11 +18,21 @@ from chainer_mgpu.parallel.exchange.rounds import Rounds
 from chainer_mgpu.parallel.failures import Cancelled
 
 
+class _Part(NamedTuple):
+    has_gradient: bool
+    event: cuda.Event | None  # after which it is in its place
+
+
+def adds_on_card(device: Device, n_ranks: int) -> bool:
+    """Ranks add on the host, where they meet."""
+    return is_gpu(device) and n_ranks == 1
+
+
 class Reducer:
     """The sums of one attempt at a step. Replicas add in their order, and then ranks.
 
     Args:
-        hosts: Each replica's result buckets. A first replica on the CPU has None.
+        hosts: Each replica's result buckets. The first has None, unless it sends a GPU's to ranks.
         overlap: Work on the exchange thread and on side streams, and not in :meth:`finish`.
     """
 
@@ -42,10 +54,12 @@ class Reducer:
         self._copier = transfer.Copier(device, overlap)
         self._changed = threading.Condition()
         self._is_cancelled = False
-        # For each bucket still to add: whether each replica that is ready has a gradient in it.
-        self._waiting: dict[int, dict[int, bool]] = {k: {} for k in range(len(layout.gradients))}
+        self._on_card = adds_on_card(device, rounds.ranks.size)
+        # For each bucket still to add: the parts of the replicas that are ready.
+        self._waiting: dict[int, dict[int, _Part]] = {k: {} for k in range(len(layout.gradients))}
+        self._own: dict[int, Array] = {}
         self._downloads: dict[int, transfer.Download] = {}
-        self._left_on_host: dict[int, np.ndarray] = {}
+        self._others: dict[int, Array] = {}  # the sums to which the first replica adds nothing
 
     def start(self) -> None:
         if self._overlap:
@@ -54,22 +68,24 @@ class Reducer:
     def send_own(self, k: int, flat: Array | None) -> None:
         """Take the first replica's bucket. Its sum will replace what ``flat`` holds."""
         if flat is not None:
+            self._own[k] = flat
+        if flat is not None and not self._on_card:
             hosts = self._hosts[0]
             self._downloads[k] = self._copier.download(flat, hosts[k] if hosts else None)
-        self.ready(0, k, flat is not None)
+        self.ready(0, k, flat is not None, transfer.mark() if self._on_card else None)
 
-    def ready(self, replica: int, k: int, has_gradient: bool) -> None:
+    def ready(self, replica: int, k: int, has_gradient: bool, event: cuda.Event | None) -> None:
         """Any thread may call this."""
         with self._changed:
-            self._waiting[k][replica] = has_gradient
+            self._waiting[k][replica] = _Part(has_gradient, event)
             if len(self._waiting[k]) == len(self._hosts):
                 self._changed.notify()
 
     def finish(self) -> dict[int, Array]:
         """The summed buckets, for use on the current stream. Those with no gradient are absent."""
         flats = Flats()
-        for k, download in self._downloads.items():
-            flats[k] = download.source
+        for k, flat in self._own.items():
+            flats[k] = flat
             flats.cut(k, self._layout.gradients[k])
         if self._overlap:
             self._threads.wait()
@@ -78,9 +94,9 @@ class Reducer:
         if self._is_cancelled:
             raise Cancelled
         self._copier.await_uploads()
-        for k, total in self._left_on_host.items():
+        for k, total in self._others.items():
             flats[k] = self._device.send(total)
-        self._downloads = {}
+        self._own, self._downloads, self._others = {}, {}, {}
         return flats
 
     def cancel(self) -> None:
@@ -92,7 +108,7 @@ class Reducer:
         while self._waiting:
             self._add(*self._next_bucket())
 
-    def _next_bucket(self) -> tuple[int, dict[int, bool]]:
+    def _next_bucket(self) -> tuple[int, dict[int, _Part]]:
         with self._changed:
             while not self._is_cancelled:
                 for k, replicas in self._waiting.items():
@@ -103,15 +119,27 @@ class Reducer:
                 self._changed.wait(POLL_SECONDS)
         raise Cancelled
 
-    def _add(self, k: int, has_gradient: dict[int, bool]) -> None:
+    def _add(self, k: int, parts: dict[int, _Part]) -> None:
+        others = [
+            (hosts[k], parts[i].event)
+            for i, hosts in enumerate(self._hosts)
+            if i and hosts and parts[i].has_gradient
+        ]
+        if not self._on_card:
+            self._add_on_host(k, [host for host, _ in others])
+        elif k in self._own:
+            self._copier.add_up([(self._own[k], parts[0].event), *others])
+        elif others:
+            self._others[k] = self._copier.add_up(others)
+
+    def _add_on_host(self, k: int, others: list[np.ndarray]) -> None:
         own = self._downloads.get(k)
         total = own.wait() if own else np.zeros(*self._layout.result_forms()[k])
-        parts = [hosts[k] for i, hosts in enumerate(self._hosts) if i and hosts and has_gradient[i]]
-        self._threads.add(total, parts)
-        if not any(self._rounds.gather(any(has_gradient.values()))):
+        self._threads.add(total, others)
+        if not any(self._rounds.gather(bool(own or others))):
             return
         self._rounds.ranks.add_up(total)
         if own:
             self._copier.upload(total, own.source)
         else:
-            self._left_on_host[k] = total
+            self._others[k] = total

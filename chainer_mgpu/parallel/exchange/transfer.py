@@ -87,13 +87,39 @@ class Copier:
         with self._uploading():
             upload(host, flat)
 
-    def upload_into(self, bucket: Bucket, host: np.ndarray, arrays: Sequence[Array]) -> None:
+    def upload_into(
+        self, bucket: Bucket, host: np.ndarray, arrays: Sequence[Array], after: cuda.Event | None
+    ) -> None:
         """As :meth:`upload`, into the separate, contiguous arrays of ``bucket``."""
         with self._uploading():
+            follow(after)
             if len(arrays) == 1:
                 upload(host.reshape(bucket.shapes[0]), arrays[0])
             else:
                 scatter(bucket, on_device(host, self._device), arrays)
+
+    def add_up(self, parts: Sequence[tuple[Array, cuda.Event | None]]) -> Array:
+        """The sum on the GPU, in this order, of buckets that are each ready after their event.
+
+        The first may lie on the GPU, and then becomes the sum. The others lie on the host.
+        """
+        total = None
+        with self._uploading():
+            for part, event in parts:
+                follow(event)
+                flat = on_device(part, self._device) if isinstance(part, np.ndarray) else part
+                if total is None:
+                    total = flat
+                else:
+                    total += flat
+        return total
+
+    def await_downloads(self) -> None:
+        """Make the current stream wait for the downloads so far. The host does not wait."""
+        if self._streams is not None:
+            with self._streams.down:
+                downloaded = mark()
+            follow(downloaded)
 
     def await_uploads(self) -> None:
         """Make the current stream wait for the uploads so far. The host does not wait."""
@@ -101,7 +127,7 @@ class Copier:
             self._has_uploads = False
             with self._streams.up:
                 uploaded = mark()
-            cuda.cupy.cuda.get_current_stream().wait_event(uploaded)
+            follow(uploaded)
 
     def _uploading(self) -> contextlib.AbstractContextManager[object]:
         self._has_uploads = True
@@ -125,6 +151,12 @@ def mark() -> cuda.Event:
     event = cuda.Event(block=True, disable_timing=True)
     event.record()
     return event
+
+
+def follow(event: cuda.Event | None) -> None:
+    """Make the current stream wait for an event, which may be another card's."""
+    if event is not None:
+        cuda.cupy.cuda.get_current_stream().wait_event(event)
 
 
 def gather(

@@ -5,11 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from chainer_mgpu._cuda.devices import Array
 from chainer_mgpu.parallel.exchange import persistents, transfer
-from chainer_mgpu.parallel.exchange.reducer import Reducer
+from chainer_mgpu.parallel.exchange.reducer import Reducer, adds_on_card
 from chainer_mgpu.parallel.exchange.rounds import Rounds
 from chainer_mgpu.parallel.failures import NeedsInitialising
 from chainer_mgpu.parallel.replica.job import Job, Outcome
@@ -55,7 +53,8 @@ class Attempt:
         self._rounds = rounds
         self._reducer: Reducer | None = None
         self._own_flats: dict[int, Array] | None = None
-        self._own_persistents: list[transfer.Download] = []
+        self._on_card = adds_on_card(first.device, rounds.ranks.size)
+        self._own_persistents: list[Any] = []  # on the card, or else their downloads
         first.persistents.remember()
         if not is_alone:
             first.members.clear_gradients()  # so that the weights' buckets take their memory
@@ -88,25 +87,34 @@ class Attempt:
         group.watcher.after_forward()
         if group.watcher.has_grown and (self._reducer is not None or len(own) != 1):
             raise NeedsInitialising
-        if self._reducer is not None:
+        if self._reducer is not None and self._on_card:
+            self._own_persistents = group.first.persistents.read_to_merge()
+        elif self._reducer is not None:
             self._own_persistents = group.first.persistents.download(group.own_hosts)
         outcome = group.first.outcome()
         return [outcome, *group.pool.receive_from_all(Outcome)] if others else [outcome]
 
     def reduce(self, outcomes: list[Outcome]) -> Sums:
-        """Wait for the summed gradients, and merge the persistents. The workers are then idle."""
+        """Wait for the summed gradients, and merge the persistents. The workers are then idle.
+
+        The cards may still be at work, and the first one's current stream follows them all.
+        """
         group, pool = self._group, self._group.pool
+        group.ends.confirm()  # of the step before, which is long over
         if self._reducer is None:
             self._rounds.gather(None, is_last=True)
             return Sums(group, outcomes, self._own_flats, [group.first.seconds()])
         flats = self._reducer.finish()
         finished = pool.receive_from_all(Finished)
         pool.pass_gradients_to(None)
-        rows = [[download.wait() for download in self._own_persistents]]
-        rows += [results.flats[len(group.layout.gradients) :] for results in pool.results]
+        for outcome, message in zip(outcomes[1:], finished, strict=True):
+            if message.event is not None:
+                transfer.follow(message.event)
+                group.ends.add(outcome.location, message.event)
+        rows = self._persistents_by_replica()
         for outcome in outcomes:
             outcome.rank = group.ranks.rank
-        everyone: list[tuple[Outcome, list[np.ndarray]]] = []
+        everyone: list[tuple[Outcome, list[Array]]] = []
         for rank in self._rounds.gather(list(zip(outcomes, rows, strict=True)), is_last=True):
             everyone += rank
         has_written = self._merge_persistents(everyone)
@@ -117,15 +125,26 @@ class Attempt:
         if flat is not None and self._own_flats is not None:
             self._own_flats[k] = flat
 
-    def _merge_persistents(self, everyone: list[tuple[Outcome, list[np.ndarray]]]) -> bool:
+    def _persistents_by_replica(self) -> list[list[Array]]:
+        group, own = self._group, self._own_persistents
+        rows = [results.flats[len(group.layout.gradients) :] for results in group.pool.results]
+        if not self._on_card:
+            return [[download.wait() for download in own], *rows]
+        device = group.first.device
+        return [own, *([transfer.on_device(host, device) for host in row] for row in rows)]
+
+    def _merge_persistents(self, everyone: list[tuple[Outcome, list[Array]]]) -> bool:
         first = self._group.first
         n_examples = [outcome.n_examples for outcome, _ in everyone if outcome.n_examples]
         rows = [row for outcome, row in everyone if outcome.n_examples]
         has_written = first.persistents.differ_outside_batchnorm(rows)
         merged = []
         for own, flats in zip(self._own_persistents, zip(*rows, strict=True), strict=True):
-            own.host[...] = persistents.average(flats, n_examples)
-            merged.append(transfer.on_device(own.host, first.device))
+            mean = persistents.average(flats, n_examples)
+            if not self._on_card:
+                own.host[...] = mean  # which is pinned
+                mean = transfer.on_device(own.host, first.device)
+            merged.append(mean)
         if merged:
             first.persistents.write(merged)
         return has_written

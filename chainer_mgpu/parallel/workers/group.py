@@ -13,10 +13,12 @@ from typing import Any
 import chainer
 import numpy as np
 from chainer.backend import Device
+from chainer.backends import cuda
 from chainer.dataset import concat_examples
 
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu._runtime.ranks import Ranks
+from chainer_mgpu.parallel.exchange import transfer
 from chainer_mgpu.parallel.exchange.broadcaster import Broadcaster
 from chainer_mgpu.parallel.exchange.buckets import HostBuckets, Layout
 from chainer_mgpu.parallel.exchange.staging import Stage
@@ -36,6 +38,7 @@ from chainer_mgpu.parallel.workers.messages import (
 )
 from chainer_mgpu.parallel.workers.orders import OrderWriter
 from chainer_mgpu.parallel.workers.pool import Launch, Pool
+from chainer_mgpu.parallel.workers.step_ends import StepEnds
 
 
 class Group:
@@ -45,17 +48,21 @@ class Group:
         edits: What the user has changed in the model since the workers last heard.
     """
 
-    def __init__(self, watcher: Watcher, devices: Sequence[Device], ranks: Ranks) -> None:
+    def __init__(
+        self, watcher: Watcher, devices: Sequence[Device], ranks: Ranks, ends: StepEnds
+    ) -> None:
         members = watcher.members
         self.watcher = watcher
         self.layout = Layout(specs_of(members.arrays()), len(members.variables))
         self.first = Replica(0, devices[0], members, self.layout)
         self.pool = Pool(devices)
         self.ranks = ranks
+        self.ends = ends
         self.edits: list[Edit] = []
         self._devices = devices
         self._own_results: HostBuckets | None = None
         self._stages: dict[int, Stage] = {}
+        self._shares_events = False
         self._has_sent_weights = False
         self._has_workers_in_job = False
         self._unsent_edits: dict[Place, Edit] = {}
@@ -65,7 +72,9 @@ class Group:
         for index, other in enumerate(self._devices):
             if is_gpu(other):
                 self._stages[index] = Stage(other, shared=launch.in_processes and index > 0)
-        if is_gpu(device) and len(self._devices) * self.ranks.size > 1:
+        is_one_process = not launch.in_processes and self.ranks.size == 1
+        self._shares_events = is_one_process and all(map(is_gpu, self._devices))
+        if is_gpu(device) and self.ranks.size > 1:
             self._own_results = HostBuckets(self.layout.result_forms(), shared=False)
             self._own_results.pin(device)
         if len(self._devices) > 1:
@@ -125,14 +134,24 @@ class Group:
             return
         edits, self._unsent_edits = list(self._unsent_edits.values()), {}
         order = self._orders.write(job, edits, first.reporter, loads_state)
+        sends_events = self._shares_events and job.overlap
+        if job.kind == "backward" and is_gpu(first.device) and not loads_state:
+            # Waiting for weights is what keeps a worker from overwriting results still in use.
+            transfer.mark().synchronize()
         for index, connection in enumerate(connections, 1):
             block = self._stages[index].block if index in self._stages else None
             inputs = self._orders.if_changed(f"inputs of {index}", block)
-            connection.send(dataclasses.replace(order, pieces=shards[index], inputs=inputs))
+            connection.send(
+                dataclasses.replace(
+                    order, pieces=shards[index], inputs=inputs, sends_events=sends_events
+                )
+            )
         if loads_state:
             self._has_sent_weights = True
             threads = self.pool.threads if job.overlap else None
-            self._broadcaster.start(first.members.arrays(), self._tell_weights_ready, threads)
+            self._broadcaster.start(
+                first.members.arrays(), self._tell_weights_ready, threads, sends_events
+            )
 
     def stages_inputs(self, job: Job) -> bool:
         """Whether the GPUs' examples are stacked here, in place of Chainer's default converter."""
@@ -155,8 +174,8 @@ class Group:
             self.first.inputs.block = self._stages[0].block
         return shards
 
-    def _tell_weights_ready(self, k: int) -> None:
-        self.pool.send_to_all(WeightsReady(k))
+    def _tell_weights_ready(self, k: int, event: cuda.Event | None) -> None:
+        self.pool.send_to_all(WeightsReady(k, event))
 
     def _stack(self, shards: list[list[list[Any]]], is_ahead: bool) -> None:
         copies = []

@@ -10,6 +10,7 @@ from typing import Any
 import chainer
 import numpy as np
 from chainer.backend import Device
+from chainer.backends import cuda
 
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import Array, is_gpu
@@ -71,7 +72,8 @@ class _Worker:
             setup.layout, device, setup.state.flats, self._copy, self._await_weights
         )
         self._copier = transfer.Copier(device, False)
-        self._ready_weights: set[int] = set()
+        self._sends_events = False
+        self._ready_weights: dict[int, cuda.Event | None] = {}
         self._in_flight: collections.deque[tuple[int, transfer.Download]] = collections.deque()
         self._unpacked: dict[str, tuple[Packed, Any]] = {}
         self._observers: dict[int, str] = {}
@@ -103,6 +105,7 @@ class _Worker:
         thread_state = unpack(order.thread_state, self._device, replica.members)
         guards = {order.guard.name: order.guard} if order.guard else {}
         self._copier = transfer.Copier(self._device, job.overlap)
+        self._sends_events = order.sends_events
         if order.loads_state:
             self._receiver.start(job.overlap)
         with thread_state.entered(), added(chainer.get_function_hooks(), guards):
@@ -117,11 +120,21 @@ class _Worker:
         if job.kind == "backward":
             replica.persistents.download(hosts)
         self._channel.send(replica.outcome())
-        while self._in_flight:
-            self._announce_oldest()
-        if is_gpu(self._device):
-            transfer.mark().synchronize()  # the state buckets may now be overwritten
-        self._channel.send(Finished(replica.seconds()))
+        self._finish()
+
+    def _finish(self) -> None:
+        """The first replica may then overwrite the state buckets."""
+        event = None
+        if self._sends_events:
+            self._copier.await_downloads()  # so that their sources may go back to the pool
+            self._in_flight.clear()
+            event = transfer.mark()
+        else:
+            while self._in_flight:
+                self._retire_oldest()
+            if is_gpu(self._device):
+                transfer.mark().synchronize()
+        self._channel.send(Finished(self._replica.seconds(), event))
 
     def _catch_up(self, order: Order) -> None:
         replica, members = self._replica, self._copy.members
@@ -156,12 +169,14 @@ class _Worker:
     def _receive(self) -> ToWorker:
         """The next message but for ``WeightsReady``, which may come at any time."""
         while isinstance(message := self._channel.receive(), WeightsReady):
-            self._ready_weights.add(message.bucket)
+            self._ready_weights[message.bucket] = message.event
         return message
 
-    def _await_weights(self, k: int) -> None:
+    def _await_weights(self, k: int) -> cuda.Event | None:
         while k not in self._ready_weights:
-            self._ready_weights.add(expect(WeightsReady, self._channel.receive()).bucket)
+            message = expect(WeightsReady, self._channel.receive())
+            self._ready_weights[message.bucket] = message.event
+        return self._ready_weights[k]
 
     def _add_up(self, position: Position, values: np.ndarray) -> np.ndarray:
         self._channel.send(BatchNormSums(position, values))
@@ -171,12 +186,16 @@ class _Worker:
         if flat is None:
             self._channel.send(GradientsReady(k, False))
         else:
-            self._in_flight.append((k, self._copier.download(flat, self._setup.results.flats[k])))
+            download = self._copier.download(flat, self._setup.results.flats[k])
+            self._in_flight.append((k, download))
+            if self._sends_events:
+                self._channel.send(GradientsReady(k, True, download.event))
         while self._in_flight and self._in_flight[0][1].is_done():
-            self._announce_oldest()
+            self._retire_oldest()
 
-    def _announce_oldest(self) -> None:
+    def _retire_oldest(self) -> None:
         k, download = self._in_flight[0]
         download.wait()
         self._in_flight.popleft()
-        self._channel.send(GradientsReady(k, True))
+        if not self._sends_events:
+            self._channel.send(GradientsReady(k, True))

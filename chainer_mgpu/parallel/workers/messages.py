@@ -1,4 +1,8 @@
-"""All that the first replica and a worker say to each other, besides a ``Failure``."""
+"""All that the first replica and a worker say to each other, besides a ``Failure``.
+
+A message with an ``event`` is sent early, and holds once a card has reached that event. The other
+card then waits for it in place of the host. Processes cannot share events.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import chainer
 import numpy as np
+from chainer.backends import cuda
 
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel.exchange.buckets import HostBuckets, Layout
@@ -55,6 +60,7 @@ class Order:
     checks_graph: bool
     pieces: list[Piece]
     inputs: HostBuckets | None = None  # where stacked pieces lie; None: as before
+    sends_events: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class WeightsReady:
     """A state bucket is on the host."""
 
     bucket: int
+    event: cuda.Event | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ class GradientsReady:
 
     bucket: int
     has_gradient: bool
+    event: cuda.Event | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,7 @@ class Finished:
     """The worker is idle, and its persistent arrays are on the host."""
 
     seconds: dict[str, float]
+    event: cuda.Event | None = None
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class Pool:
         model = packer.pack_model({})
         for index, device in enumerate(devices[1:], 1):
             self.results.append(HostBuckets(layout.result_forms(), in_processes))
+            self.results[-1].pin(devices[0])
             if not in_processes:  # a worker process pins for itself
                 self.state.pin(device)
                 self.results[-1].pin(device)
@@ -145,7 +146,7 @@ class Pool:
 
     def _on_gradients(self, replica: int, message: GradientsReady) -> None:
         if (reducer := self._reducer) is not None:
-            reducer.ready(replica, message.bucket, message.has_gradient)
+            reducer.ready(replica, message.bucket, message.has_gradient, message.event)
 
     def _run_in_background(self, task: Callable[[], None]) -> None:
         try:

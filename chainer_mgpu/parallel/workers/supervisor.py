@@ -25,6 +25,7 @@ from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.mode_trial import ModeTrial
 from chainer_mgpu.parallel.workers.pool import Launch
 from chainer_mgpu.parallel.workers.replay_choice import ReplayChoice
+from chainer_mgpu.parallel.workers.step_ends import StepEnds
 
 _Attributes = list[tuple[chainer.Link, dict[str, Any]]]
 
@@ -42,6 +43,7 @@ class Supervisor:
         self._outputs: set[tuple[int, str]] = set()
         self.mode = ModeTrial(workers, model, self._outputs)
         self.replay = ReplayChoice(options, model, self._outputs)
+        self.ends = StepEnds()
         self.device = devices[0]
         self.given_copies: list[chainer.Link] = []  # the user's own objects for replicas 1 and up
         self.model = model
@@ -134,7 +136,7 @@ class Supervisor:
         return group
 
     def _new_group(self) -> Group:
-        self._group = group = Group(self.watch(), self._devices, self._ranks)
+        self._group = group = Group(self.watch(), self._devices, self._ranks, self.ends)
         self._parameters: _Attributes = []
         for link in group.first.members.links:
             self._parameters.append((link, {name: vars(link)[name] for name in link._params}))
