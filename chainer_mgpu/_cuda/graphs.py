@@ -61,14 +61,12 @@ class _Recorder:
         self._pool = cuda.cupy.get_default_memory_pool()
         self._n_bytes = 0
 
-    def keep(self, call: Callable[[], object]) -> None:
-        self.program.calls += [self.stream.end_capture().launch, call]
-        self.stream.begin_capture()
-
     @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
+    def paused(self, call: Callable[[], object]) -> Iterator[None]:
+        self.program.calls += [self.stream.end_capture().launch, call]
         with self._outer_stream, cuda.cupy.cuda.using_allocator(self._pool.malloc):
             yield
+        self.stream.begin_capture()
 
     def new_block(self, n_bytes: int) -> Any:
         """The program owns it, as a pool may free a block whose address a graph still has."""
@@ -98,6 +96,7 @@ def record(work: Callable[[], object]) -> Program:
     The card must keep as much memory free as the program takes. Run ``work`` once before, on this
     thread, so that its kernels are compiled and its algorithms chosen.
     """
+    gc.collect()  # now, as CuPy would do it during the capture if memory ran short
     recorder = _Recorder()
     stream, pool = recorder.stream, cuda.cupy.cuda.MemoryPool(recorder.new_block)
     with _lock, _no_collection(), _products_kept(), stream:
@@ -127,13 +126,14 @@ def between(call: Callable[[], object]) -> None:
     if _thread.recorder is None:
         call()
     else:
-        _thread.recorder.keep(call)
+        with paused(call):
+            pass
 
 
-def outside() -> contextlib.AbstractContextManager[None]:
-    """While recording: work in this block runs at once, and is no part of the program."""
+def paused(call: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """While recording: ``call`` joins the program, and the block runs with no capture open."""
     assert _thread.recorder is not None
-    return _thread.recorder.outside()
+    return _thread.recorder.paused(call)
 
 
 @functools.cache
@@ -181,7 +181,8 @@ def _keep_product(function: Callable[..., None], positions: tuple[int, int], *gi
         function(*given)
         return
     arguments = list(given)
-    factors = np.zeros(2, np.complex128)  # CuPy's own are gone when this call returns
+    # CuPy's own are gone when this call returns. Of these bytes, cuBLAS reads what its type needs.
+    factors = np.zeros(2, np.complex128)
     for i, position in enumerate(positions):
         arguments[position] = factors[i:].ctypes.data
         ctypes.memmove(arguments[position], given[position], factors.itemsize)

@@ -32,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what runs the further devices (default: the faster, if processes are safe)",
     )
     add(
+        "--replay",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="record a step on each GPU and replay it (default: if forward is self-contained)",
+    )
+    add(
         "--seed",
         type=whole_number(0, 2**32 - 1),
         default=0,
@@ -72,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
         resume,
         args.resume_from,
         args.workers,
+        args.replay,
     )
     unset = {name: value for name, value in env.items() if name not in os.environ}
     return supervise(functools.partial(script.main, command), size, unset)

@@ -14,3 +14,4 @@ class Command(NamedTuple):
     resume: bool
     resume_from: str | None
     workers: str = "auto"
+    replay: bool | str = "auto"

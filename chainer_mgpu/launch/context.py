@@ -22,6 +22,7 @@ class Context:
     devices: list[Device]
     processes: LocalCommunicator | None
     workers: str = "auto"
+    replay: bool | str = "auto"
     comm: LocalCommunicator | None = None
     _told: set[str] = field(default_factory=set)
 

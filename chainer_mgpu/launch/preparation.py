@@ -29,7 +29,7 @@ def prepare(command: Command, comm: LocalCommunicator | None) -> History | None:
     if is_gpu(own[0]):
         prepare_gpus([own[0].device.id])
 
-    context.current = current = context.Context(own, comm, command.workers)
+    context.current = current = context.Context(own, comm, command.workers, command.replay)
     updaters.install()
     evaluators.install(current)
     placement.install(own)

@@ -49,6 +49,7 @@ class _Updater(OurUpdater):
         iterator = only_main(iterator, "iterator", _USE_STANDARD)
         optimizer = only_main(optimizer, "optimizer", _USE_STANDARD)
         options.setdefault("workers", context.workers)
+        options.setdefault("replay", context.replay)
         devices = context.devices_from(optimizer.target.device)
         with copies_following():
             OurUpdater.__init__(self, iterator, optimizer, devices=devices, **options)

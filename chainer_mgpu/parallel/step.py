@@ -52,8 +52,8 @@ def take_step(
     shards = batch.shard(micro_batch)
     with supervisor.running(job, batch.examples) as group:
         job = supervisor.replay.before_step(job)
-        attempt = Attempt(group, job, shards, rounds)  # weights travel while forward runs
-        outcomes = attempt.compute()  # gradients travel while backward runs
+        attempt = Attempt(group, job, shards, rounds, runs_ahead=True)  # weights travel in forward
+        outcomes = attempt.compute()  # gradients travel in backward
         supervisor.mode.after_passes(supervisor.device)
         supervisor.replay.after_passes(outcomes)
         if peek is not None and group.stages_inputs(job) and not job.skips_backward:

@@ -43,6 +43,25 @@ def steps(monkeypatch):
     return seen
 
 
+@pytest.fixture(params=[np.float32, chainer.mixed16], ids=["float32", "mixed"])
+def any_precision(request):
+    with chainer.using_config("dtype", request.param):
+        yield
+
+
+@pytest.fixture(
+    params=[
+        ("0", "thread"),
+        pytest.param(("1,0", "thread"), marks=pytest.mark.gpu(2)),
+        pytest.param(("0,1", "process"), marks=pytest.mark.gpu(2)),
+    ],
+    ids="-".join,
+)
+def anywhere(request, any_precision, small_buckets):
+    """The devices and the workers."""
+    return request.param
+
+
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
@@ -51,7 +70,8 @@ def assert_same(found, expected):
 
 def assert_equals_eager(case, devices, out, steps, **options):
     """Returns what the run has to say about replay. ``steps`` are then its own."""
-    expected_state, expected_log = train(case, devices, out, **options | {"replay": False})
+    eagerly = {"replay": False, "workers": "thread", "overlap": False}
+    expected_state, expected_log = train(case, devices, out, **options | eagerly)
     assert not any(steps)
     steps.clear()
     trainers = []
@@ -135,18 +155,9 @@ BUSY = Case(
 PLAIN = Case(n_steps=8)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, chainer.mixed16], ids=["float32", "mixed"])
-@pytest.mark.parametrize(
-    ("devices", "workers"),
-    [
-        ("0", "thread"),
-        pytest.param("1,0", "thread", marks=pytest.mark.gpu(2)),
-        pytest.param("0,1", "process", marks=pytest.mark.gpu(2)),
-    ],
-)
-def test_a_busy_run_equals_the_eager_one(devices, workers, dtype, steps, tmp_path, small_buckets):
-    with chainer.using_config("dtype", dtype):
-        said = assert_equals_eager(BUSY, devices, tmp_path, steps, workers=workers)
+def test_a_busy_run_equals_the_eager_one(anywhere, steps, tmp_path):
+    devices, workers = anywhere
+    said = assert_equals_eager(BUSY, devices, tmp_path, steps, workers=workers)
     assert steps == [False] * 3 + [True] * 4 + [False] + [True] * 4
     assert said == "67% of the steps were replayed as graphs."
 
@@ -223,22 +234,25 @@ def test_shard_weights_are_each_steps_own(steps, tmp_path):
     assert all(steps[3:])
 
 
-@pytest.mark.parametrize("devices", ONE_AND_TWO)
-def test_a_resumed_run_is_the_unbroken_one(devices, steps, tmp_path):
-    def run(out, *lengths):
-        for length in lengths:
-            np.random.seed(0)
-            model = L.Classifier(ConvNet())
-            updater = make_updater(model, devices, pictures(), sync_batchnorm=False)
-            trainer = training.Trainer(updater, (length, "iteration"), str(tmp_path / out))
-            checkpointer = mgpu.Checkpointer()
-            checkpointer.maybe_load(trainer)
-            trainer.extend(checkpointer, trigger=(5, "iteration"))
-            trainer.run()
+def test_a_resumed_run_is_the_unbroken_eager_one(anywhere, steps, tmp_path):
+    devices, workers = anywhere
+
+    def run(out, length, **options):
+        np.random.seed(0)
+        model = L.Classifier(ConvNet())
+        updater = make_updater(model, devices, pictures(), sync_batchnorm=False, **options)
+        mixed_precision(model, updater.get_optimizer("main"))
+        trainer = training.Trainer(updater, (length, "iteration"), str(tmp_path / out))
+        checkpointer = mgpu.Checkpointer()
+        checkpointer.maybe_load(trainer)
+        trainer.extend(checkpointer, trigger=(5, "iteration"))
+        trainer.run()
         return state_of(model)
 
-    assert_same(run("broken", 5, 10), run("whole", 10))
-    assert steps == ([False] * 3 + [True] * 2) * 2 + [False] * 3 + [True] * 7
+    run("broken", 5)
+    resumed = run("broken", 10, workers=workers)
+    assert steps == ([False] * 3 + [True] * 2) * 2
+    assert_same(resumed, run("whole", 10, replay=False))
 
 
 class Counting(Net):
@@ -431,18 +445,41 @@ def test_results_and_gradients_that_the_user_keeps_stay_as_they_were(devices, st
         model.loss.backward()
 
 
-@pytest.mark.parametrize("devices", ONE_AND_TWO)
-def test_a_spoilt_capture_leaves_the_step_to_the_eager_path(devices, steps, tmp_path, monkeypatch):
-    keep = graphs._Recorder.keep
+class Unrecordable(ConvNet):
+    """Fails in the middle of a capture, and only there."""
 
-    def spoil(recorder, call):
-        recorder.stream.synchronize()
-        keep(recorder, call)
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
 
-    monkeypatch.setattr(graphs._Recorder, "keep", spoil)
-    case = dataclasses.replace(BUSY, n_steps=6)
-    assert "recording a step has failed" in assert_equals_eager(case, devices, tmp_path, steps)
+    def forward(self, x):
+        y, stream = super().forward(x), cuda.cupy.cuda.get_current_stream()
+        if stream.is_capturing() and self.fault == "has failed":
+            stream.synchronize()
+        elif stream.is_capturing():
+            cuda.cupy.empty(1 << 40, np.uint8)
+        return y
+
+
+@pytest.mark.parametrize("fault", ["has failed", "no room"])
+def test_a_failed_capture_leaves_the_step_to_the_eager_path(fault, anywhere, steps, tmp_path):
+    devices, workers = anywhere
+    case = dataclasses.replace(BUSY, model=lambda: L.Classifier(Unrecordable(fault)), n_steps=6)
+    said = assert_equals_eager(case, devices, tmp_path, steps, workers=workers, replay=True)
+    assert fault in said
+    assert not any(steps)
     assert gc.isenabled()
+
+
+@pytest.mark.gpu(2)
+def test_a_divided_network_stays_eager(steps, tmp_path):
+    def over_pairs(model, y, t, mask):
+        return F.mean((F.expand_dims(y, 0) - F.expand_dims(y, 1)) ** 2)
+
+    model = functools.partial(Counted, over_pairs)
+    case = Case(model, masked, batch_size=9, n_steps=7, way="divided network")
+    assert "divided" in assert_equals_eager(case, "0,1", tmp_path, steps, replay=True)
+    assert not any(steps)
 
 
 @pytest.mark.parametrize("is_deterministic", [True, False])

@@ -184,15 +184,14 @@ class RecordedGenerators(Generators):
             return super().get(library)
         if library != "cupy":
             raise CannotRecord("forward draws random numbers on the host")
-        with graphs.outside():
-            return _Draws(super().get(library))
+        return _Draws(functools.partial(super().get, library))
 
 
 class _Draws:
     """Stands for CuPy's generator, whose seed a graph would freeze."""
 
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
+    def __init__(self, get_generator: Callable[[], Any]) -> None:
+        self._get_generator = get_generator
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return functools.partial(self._draw, name)
@@ -200,14 +199,13 @@ class _Draws:
     def _draw(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(own, cuda.ndarray) for own in (*args, *kwargs.values())):
             raise CannotRecord(f"forward passes an array to random.{name}")
-        with graphs.outside():
-            sample = getattr(self._generator, name)(*args, **kwargs)
-        if not isinstance(sample, cuda.ndarray):
-            raise CannotRecord(f"forward calls random.{name}")
-        drawn = cuda.cupy.empty_like(sample)
 
         def draw() -> None:
             drawn[...] = getattr(cuda.cupy.random.get_random_state(), name)(*args, **kwargs)
 
-        graphs.between(draw)
+        with graphs.paused(draw):
+            sample = getattr(self._get_generator(), name)(*args, **kwargs)
+        if not isinstance(sample, cuda.ndarray):
+            raise CannotRecord(f"forward calls random.{name}")
+        drawn = cuda.cupy.empty_like(sample)
         return drawn

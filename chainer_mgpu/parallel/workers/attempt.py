@@ -35,6 +35,7 @@ class Attempt:
     """Making it sends each worker the job, its shard and the weights.
 
     On a single rank, ``shards`` may be the first replica's alone. The workers then rest.
+    ``runs_ahead``: the attempt may end while the workers' cards are still at work.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Attempt:
         shards: list[list[Piece]],
         rounds: Rounds,
         loads_state: bool = True,
+        runs_ahead: bool = False,
     ) -> None:
         first, pool = group.first, group.pool
         is_alone = len(shards) * rounds.ranks.size == 1
@@ -64,7 +66,7 @@ class Attempt:
             )
             pool.pass_gradients_to(self._reducer)
         self._shards = group.staged(job, shards)
-        group.send_orders(self._job, self._shards, loads_state)
+        group.send_orders(self._job, self._shards, loads_state, runs_ahead and overlap)
         if self._reducer is not None:
             self._reducer.start()
 
@@ -95,10 +97,7 @@ class Attempt:
         return [outcome, *group.pool.receive_from_all(Outcome)] if others else [outcome]
 
     def reduce(self, outcomes: list[Outcome]) -> Sums:
-        """Wait for the summed gradients, and merge the persistents. The workers are then idle.
-
-        The cards may still be at work, and the first one's current stream follows them all.
-        """
+        """Wait for the summed gradients, and merge the persistents. The workers are then idle."""
         group, pool = self._group, self._group.pool
         group.ends.confirm()  # of the step before, which is long over
         if self._reducer is None:

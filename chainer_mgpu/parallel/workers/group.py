@@ -120,7 +120,9 @@ class Group:
     def own_hosts(self) -> list[np.ndarray] | None:
         return self._own_results.flats if self._own_results else None
 
-    def send_orders(self, job: Job, shards: list[list[Piece]], loads_state: bool) -> None:
+    def send_orders(
+        self, job: Job, shards: list[list[Piece]], loads_state: bool, runs_ahead: bool = False
+    ) -> None:
         """The workers hear of nothing if ``shards`` has only the first replica's."""
         first, connections = self.first, self.pool.connections
         reporters = chainer.reporter._get_reporters()
@@ -134,7 +136,7 @@ class Group:
             return
         edits, self._unsent_edits = list(self._unsent_edits.values()), {}
         order = self._orders.write(job, edits, first.reporter, loads_state)
-        sends_events = self._shares_events and job.overlap
+        sends_events = self._shares_events and runs_ahead
         if job.kind == "backward" and is_gpu(first.device) and not loads_state:
             # Waiting for weights is what keeps a worker from overwriting results still in use.
             transfer.mark().synchronize()

@@ -64,6 +64,10 @@ class ReplayChoice:
     def before_step(self, job: Job) -> Job:
         if self._ended or not self._has_gpu or job.is_trial or not self._n_steps:
             return job  # the first pass shows which attributes are results
+        if job.around_call is not None:
+            self._check, self._func, self._objection = None, None, "the network is divided"
+            self._is_overridable = False
+            return job
         is_due = self._backoff.count_step()
         if self._func is not None and (change := self._change(job)):
             self._check, self._func, self._objection = None, None, change
