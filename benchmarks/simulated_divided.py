@@ -7,11 +7,13 @@ card gets the same batch, so efficiency is StandardUpdater's step on one card ov
 """
 
 import argparse
+import io
 import itertools
 import os
 import statistics
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import chainer
@@ -39,7 +41,7 @@ class Triplet(chainer.Chain):
 
     @staticmethod
     def example(random, i):
-        return random.integers(256, size=(3, 224, 224), dtype=np.uint8), np.int32(i % 8)
+        return random.integers(256, size=(3, 224, 224), dtype=np.uint8), np.int32(i // 2)
 
     def forward(self, x, t):
         y = F.normalize(self.embedding(x))
@@ -101,6 +103,14 @@ class Dice(chainer.Chain):
 MODELS = {"triplet": Triplet, "dice": Dice}
 
 
+def take_way_from_cpus(updater, name, examples):
+    """The timed emulator computes no values, so its probe sees no fault in any loss."""
+    corners = [tuple(own[:, :32, :32] if own.ndim else own for own in pair) for pair in examples]
+    with mgpu.Replicas(MODELS[name](), "cpu,cpu") as replicas, redirect_stderr(io.StringIO()):
+        replicas.backward(corners[:6])
+        updater.replicas.stepper.ways._choices = replicas.stepper.ways._choices
+
+
 def seconds_a_step(name, n_cards, n_steps):
     import cupy
 
@@ -112,6 +122,7 @@ def seconds_a_step(name, n_cards, n_steps):
         updater = chainer.training.StandardUpdater(iterator, optimizer, device=0)
     else:
         updater = mgpu.ParallelUpdater(iterator, optimizer, devices="0,1")
+        take_way_from_cpus(updater, name, examples)
     ends = []  # waiting for the card here would slow the next step
     for _ in range(N_WARM_UP_STEPS + n_steps):
         updater.update()

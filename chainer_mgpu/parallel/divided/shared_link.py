@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import chainer
@@ -30,7 +30,7 @@ from chainer_mgpu.parallel.failures import NotExact
 from chainer_mgpu.parallel.options import Options
 from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.sharding import Piece
-from chainer_mgpu.parallel.workers.attempt import Attempt
+from chainer_mgpu.parallel.workers.attempt import Attempt, Sums
 from chainer_mgpu.parallel.workers.group import Group
 from chainer_mgpu.parallel.workers.supervisor import Supervisor
 
@@ -63,6 +63,7 @@ class SharedLink:
         self._overlap = options.overlap
         self._func = functools.partial(_work, link)
         self._sent: list[Array] = []  # the weights that the workers have
+        self._compares_first = False
 
     def forward(self, call: Call, sizes: list[int], job: Job, known: set[Any]) -> Forward:
         """``job`` has the seeds and the choice for BatchNorm. ``known`` are the probed traits."""
@@ -78,8 +79,8 @@ class SharedLink:
                 ]
                 tasks.append(_Task(Part(call, arrays, rows.stop - rows.start), is_first=i == 0))
             attempt = Attempt(group, job, self._shards(tasks, 0.0), Rounds(Ranks()))
-            self._sent = _weights(group)
             outcomes = attempt.compute()
+            self._sent = _weights(group)
             parts = [task.part for task in tasks]
             parts[0].refuse_other_sources(group.first.members)
             parts[0].refuse_chained_outputs()
@@ -112,20 +113,9 @@ class SharedLink:
         with self._running(job) as group:
             if group is not forward.group():
                 raise NotExact("changes its structure between forward and backward")
-            # Chainer's backward uses the weights as they are now, which a GAN has updated.
-            weights, sent = _weights(group), self._sent
-            has_changed = not all(bool((a == b).all()) for a, b in zip(weights, sent, strict=True))
-            self._sent = weights
-            del sent
-            job = dataclasses.replace(job, overlap=job.overlap and not has_changed)
-            tasks = [_Task(part, i == 0, []) for i, part in enumerate(parts)]
-            for k, gradient in enumerate(gradients):
-                for i, rows in enumerate(_slices([len(part.outputs[k]) for part in parts])):
-                    own = None if gradient is None else self._sent_to(i, gradient, rows)
-                    tasks[i].gradients.append(own)
-            shards = self._shards(tasks, 1.0)
-            attempt = Attempt(group, job, shards, Rounds(Ranks()), loads_state=has_changed)
-            sums = attempt.reduce(attempt.compute())
+            sums = self._with_current_weights(
+                group, functools.partial(self._start_backward, group, job, parts, gradients)
+            )
             group.first.persistents.restore()  # the forward pass has merged them already
             of_inputs = [self._input_gradient(parts, k, own) for k, own in enumerate(has_rows)]
             found = {}
@@ -142,6 +132,40 @@ class SharedLink:
     def close(self) -> None:
         self._supervisor.close()
         self._sent = []
+
+    def _start_backward(
+        self, group: Group, job: Job, parts: list[Part], gradients: list[Any], sends_weights: bool
+    ) -> Attempt:
+        job = dataclasses.replace(job, overlap=job.overlap and not sends_weights)
+        tasks = [_Task(part, i == 0, []) for i, part in enumerate(parts)]
+        for k, gradient in enumerate(gradients):
+            for i, rows in enumerate(_slices([len(part.outputs[k]) for part in parts])):
+                own = None if gradient is None else self._sent_to(i, gradient, rows)
+                tasks[i].gradients.append(own)
+        shards = self._shards(tasks, 1.0)
+        return Attempt(group, job, shards, Rounds(Ranks()), loads_state=sends_weights)
+
+    def _with_current_weights(self, group: Group, start: Callable[[bool], Attempt]) -> Sums:
+        """Chainer's backward uses the weights as they are now, which a GAN has updated.
+
+        Until that has happened once, they are compared while the cards work.
+        """
+        attempt = start(self._compares_first and self._have_changed(group))
+        outcomes = attempt.compute()
+        is_outdated = not self._compares_first and self._have_changed(group)
+        sums = attempt.reduce(outcomes)
+        if not is_outdated:
+            return sums
+        del sums
+        self._compares_first = True
+        attempt = start(True)
+        return attempt.reduce(attempt.compute())
+
+    def _have_changed(self, group: Group) -> bool:
+        """Whether the weights differ from those that were last sent or compared."""
+        sent, self._sent = self._sent, _weights(group)
+        are_equal = [(a == b).all() for a, b in zip(sent, self._sent, strict=True)]
+        return not all(map(bool, are_equal))
 
     @contextlib.contextmanager
     def _running(self, job: Job) -> Iterator[Group]:
