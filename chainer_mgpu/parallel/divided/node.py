@@ -85,7 +85,8 @@ class DividedCall(chainer.FunctionNode):
             except (MgpuError, Retry) as error:
                 return self._on_one_device(reason_for(error), grad_outputs)
         arrays = [of_values[k] for k in self._input_numbers] + of_weights
-        return [None if array is None else chainer.Variable(array) for array in arrays]
+        wrap = chainer.Variable._init_unchecked  # the cards wait meanwhile
+        return [None if array is None else wrap(array, is_chainerx_array=False) for array in arrays]
 
     def _sources(self) -> list[chainer.Variable]:
         return [self._call.values[k] for k in self._input_numbers] + self._forward.variables

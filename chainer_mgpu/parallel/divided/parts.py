@@ -163,9 +163,10 @@ class _Trace(chainer.FunctionHook):
     def forward_preprocess(self, function: Any, in_data: tuple[Any, ...]) -> None:
         kind = type(getattr(function, "function", function))
         self._part.functions.append(function)
-        self._part.shapes += [np.shape(array) for array in in_data]
+        self._part.shapes += [getattr(array, "shape", ()) for array in in_data]
         factor = getattr(function, "value", None)  # while it is 0, it hides a coupling
-        self._part.traits.add((self._last, kind, np.isscalar(factor) and factor == 0))
+        is_zero = isinstance(factor, (int, float, np.number)) and factor == 0
+        self._part.traits.add((self._last, kind, is_zero))
         self._last = kind
         if ".connection." in kind.__module__ and len(in_data) > 1 and in_data[0].ndim > 1:
             x, weights = in_data[:2]
