@@ -56,6 +56,8 @@ class DividedLoss:
         self.start = BY_EXAMPLES
         self.has_probed = False
         self._seen: set[str] = set()  # the traits that have been probed
+        self._settings: int | None = None  # the last digest of the model's numbers
+        self._n_changes = 0  # of that
         self._edits_examples = False
         self._lead = Lead("", ())
         self._lead_counts_examples = False
@@ -133,6 +135,7 @@ class DividedLoss:
             "edits_examples": self._edits_examples,
             "is_lenient": self.is_lenient,
             "seen": sorted(self._seen),
+            "settings": [self._settings, self._n_changes],
             "lead": [*self._lead, self._lead_counts_examples, self._unit],
             "tolerance": self.weighting.tolerance,
             "rules": self.weighting.rules,
@@ -144,6 +147,7 @@ class DividedLoss:
         self.start, self.has_probed = state["start"], state["has_probed"]
         self.is_lenient, self._edits_examples = state["is_lenient"], state["edits_examples"]
         self._seen = set(state["seen"])
+        self._settings, self._n_changes = state["settings"]
         form, positions, self._lead_counts_examples, self._unit = state["lead"]
         self._lead = Lead(form, tuple(positions))
         weighting = self.weighting
@@ -167,7 +171,8 @@ class DividedLoss:
         def is_settled() -> bool:
             return traits <= self._seen and not weighting.merge(reports).doubts
 
-        if merged.doubts or not (self.has_probed and traits <= self._seen):
+        is_due = self._is_due_after(sums.outcomes[0].settings)
+        if is_due or merged.doubts or not (self.has_probed and traits <= self._seen):
             self.probe(batch, [report.n_examples for report in reports], make_probe, is_settled)
             self.has_probed = True
             self._seen |= traits  # what no sample shows, such as a random branch, did no harm there
@@ -182,6 +187,14 @@ class DividedLoss:
         if LOSS in reports[0].terms and is_open and math.isfinite(whole_loss(reports, False)):
             raise NotExact(_UNCLEAR)
         return merged
+
+    def _is_due_after(self, settings: int) -> bool:
+        """A new number on the model may turn a coupling on. Changes 1, 2, 4, 8... are probed."""
+        before, self._settings = self._settings, settings
+        if before in (None, settings):
+            return False
+        self._n_changes += 1
+        return self._n_changes.bit_count() == 1
 
     def _learn(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import chainer
@@ -15,6 +15,7 @@ from chainer.backend import CpuDevice, Device
 from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu
 from chainer_mgpu.errors import InputError
+from chainer_mgpu.parallel.contained.survey import Survey
 from chainer_mgpu.parallel.failures import NotExact, UnequalReport, WritesWeights
 from chainer_mgpu.parallel.model.watcher import Watcher
 from chainer_mgpu.parallel.options import Loss
@@ -44,6 +45,10 @@ _PADS = (
 _WRITES = (
     "forward writes {} from the whole batch. To divide the step, write it between steps, in an "
     "extension."
+)
+_OUTER_STATE = (
+    "{} changes {}, which lies outside the model, and reads it again. To divide the step, make it "
+    "an attribute of the model, or return it."
 )
 _REPORT = (
     'the reported value "{}" is no sum or mean over the examples. To divide the work, report the '
@@ -75,6 +80,11 @@ class Probe:
         self, watcher: Watcher, device: Device, job: Job, loss: Loss, examples: list[Any]
     ) -> None:
         self.passes = HeldPasses(watcher, device, job, loss.shard_weight)
+        model = watcher.members.links[0]
+        survey = Survey(model, [("the model", model), ("the loss function", job.func)])
+        for function in survey.functions:
+            self.passes.state_names |= function.facts.own_reads
+        self._outer_state = next(_outer_state(survey), None)
         self._device = device
         self._loss = loss
         self._examples = examples
@@ -105,6 +115,8 @@ class Probe:
 
         Raises ``NotExact`` if forward fails on the sample.
         """
+        if self._outer_state:  # before any pass, as those on copies would change it too
+            raise NotExact(_OUTER_STATE.format(*self._outer_state))
         # Fewer examples may fit, and even parts suit a model that squeezes or pairs its rows.
         n_even = 4 if len(sample.examples) >= 4 else 2
         for own in (sample, Sample(self._device, sample.examples[:n_even], n_even // 2)):
@@ -178,6 +190,7 @@ class Probe:
         rules, weights = weighting.learn(wanted, reports, self._loss.adds_up, slack)
         unequal = {key.rpartition(":")[0] for key, own in rules.items() if not own}
         has_pairs = bool(whole.squares.intersection(*(part.squares for part in parts)))
+        has_pairs |= _bends_a_statistic(whole, parts[0])
         is_coupled = LOSS in unequal or (has_pairs and LOSS in whole.report.terms)
         if whole.gradient and not is_coupled:
             gradients = []
@@ -190,6 +203,9 @@ class Probe:
 
         written = [path for path in whole.state if any(path in p.written for p in (whole, *parts))]
         failures = self._unequal_writes(written, whole, parts)
+        for path in whole.kept:
+            if not all(_keeps_the_same(whole, part, path) for part in parts):
+                failures.append(WritesWeights(_WRITES.format(path)))
         if is_coupled:
             is_padded = len({report.shapes for report in reports}) > 1
             failures.append(NotExact(_PADS if is_padded else _COUPLES))
@@ -223,6 +239,38 @@ def tolerance_for(model: chainer.Link) -> float:
         if (lazy if parameter.raw_array is None else parameter.dtype) == np.float16:
             return _HALF_VALUE_TOLERANCE
     return _VALUE_TOLERANCE
+
+
+def _outer_state(survey: Survey) -> Iterator[tuple[str, str]]:
+    """The places and names of the edits of globals whose values the step also uses."""
+    for function in survey.functions:
+        for line, name in function.facts.outer_edits:
+            for other in survey.functions:
+                editing = {own for own, _ in other.facts.outer_edits}
+                if any(
+                    use.names[0] == name and use.line not in editing for use in other.facts.uses
+                ):
+                    yield function.place(line), name
+
+
+def _bends_a_statistic(whole: Pass, first: Pass) -> bool:
+    """Whether a kink's input has no axis of examples, and yet depends on them."""
+    for place, wanted in whole.kinks.items():
+        found = first.kinks.get(place, wanted)
+        if found.shape == wanted.shape and _is_off(wanted, found):
+            return True
+    return False
+
+
+def _keeps_the_same(whole: Pass, part: Pass, path: str) -> bool:
+    wanted, found = whole.kept[path], part.kept.get(path, [])
+    return len(wanted) == len(found) and not any(map(_is_off, wanted, found))
+
+
+def _is_off(wanted: np.ndarray, found: np.ndarray) -> bool:
+    if wanted.shape != found.shape:
+        return True
+    return _length(wanted, found) > _VALUE_TOLERANCE * _length(wanted, 0)
 
 
 def _distance(whole: dict[int, np.ndarray], parts: list[dict[int, np.ndarray]]) -> float:

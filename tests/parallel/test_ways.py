@@ -237,6 +237,58 @@ def halving_in_place(batch, device):
     return concat_examples(batch, device)
 
 
+def with_loss(loss, **attributes):
+    """``loss`` takes the model, its logits and the labels."""
+
+    class Own(Net):
+        def forward(self, x, t):
+            return loss(self, self.predict(x), t)
+
+    def make():
+        model = Own()
+        vars(model).update(copy.deepcopy(attributes))
+        return model
+
+    return make
+
+
+def free_bits(self, y, t):
+    """Its parts add up for as long as all of them lie above the floor."""
+    sizes = F.mean(y**2, axis=0)
+    return F.sum(F.maximum(sizes, self.xp.full(3, 1e-3, "f")))
+
+
+def against_a_baseline(self, y, t):
+    losses = F.softmax_cross_entropy(y, t, reduce="no")
+    loss = F.mean(losses * (losses.array - self.baseline))
+    self.baseline = float(losses.array.mean())
+    return loss
+
+
+def by_examples_seen(self, y, t):
+    self.n_seen += len(t)
+    return F.softmax_cross_entropy(y, t) * self.n_seen / 40
+
+
+TERMS = []
+
+
+def through_a_global(self, y, t):
+    TERMS.clear()
+    TERMS.append(F.mean(y**2))
+    return F.softmax_cross_entropy(y, t) + sum(TERMS)
+
+
+def warmed_up(self, y, t):
+    return F.softmax_cross_entropy(y - self.n_steps / 4 * F.mean(y, axis=0), t)
+
+
+def hardest_later(self, y, t):
+    losses = F.softmax_cross_entropy(y, t, reduce="no")
+    n_kept = len(t) if self.n_steps < 1 else (len(t) + 1) // 2
+    return F.mean(losses[self.xp.argsort(-losses.array)[:n_kept]])
+
+
 WHOLE = "divided network"
 CASES = {
     "coupled": Case(Coupled, way=WHOLE),
@@ -253,6 +305,12 @@ CASES = {
     "lazy bias set once": Case(lambda: Centred(lazy=True)),
     "memory bank": Case(Remembering, numbered, way=WHOLE),
     "memory bank, later": Case(lambda: Remembering(2), numbered, between=count_steps, way=WHOLE),
+    "kink after a mean": Case(with_loss(free_bits), way=WHOLE),
+    "baseline": Case(with_loss(against_a_baseline, baseline=0.0), way=WHOLE),
+    "examples seen": Case(with_loss(by_examples_seen, n_seen=0), way=WHOLE),
+    "terms in a global": Case(with_loss(through_a_global), way=WHOLE),
+    "coupling from 0": Case(with_loss(warmed_up, n_steps=0), between=count_steps, way=WHOLE),
+    "hardest, later": Case(with_loss(hardest_later, n_steps=0), between=count_steps, way=WHOLE),
     "running mean": Case(RunningMean),
     "counter": Case(CountsCalls),
     "examples edited in place": Case(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -29,6 +30,9 @@ from chainer_mgpu.parallel.replica.terms import Divisor, Term
 from chainer_mgpu.parallel.replica.thread_state import added
 from chainer_mgpu.parallel.sharding import ShardWeight, copied, weigh
 
+_KINKS = frozenset(("Absolute", "Clip", "LeakyReLU", "Maximum", "Minimum", "ReLU", "Where"))
+_LARGEST_STATISTIC = 4096  # elements
+
 
 class Pass(NamedTuple):
     report: Report
@@ -36,6 +40,8 @@ class Pass(NamedTuple):
     state: dict[str, np.ndarray]  # the weights and persistents afterwards, by path
     written: set[str]  # the paths of those that have changed
     squares: set[Any]  # the places in the graph at which an array has a row and a column for each
+    kinks: dict[Any, np.ndarray]  # the small inputs of functions that are linear in pieces
+    kept: dict[str, list[np.ndarray]]  # the numbers in plain attributes that forward reads again
 
 
 class HeldPasses:
@@ -43,6 +49,7 @@ class HeldPasses:
 
     Attributes:
         edits_examples: Whether a pass has changed the arrays of its examples in place.
+        state_names: The attributes that forward may read before it assigns to them.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class HeldPasses:
         members = watcher.members
         self._device = device
         self.edits_examples = False
+        self.state_names: set[str] = set()
         self._shard_weight = shard_weight
         self._paths = watcher.variable_paths, watcher.link_paths
         job = Job(
@@ -90,9 +98,9 @@ class HeldPasses:
     ) -> Pass:
         """The first pass fills in BatchNorm's ``statistics``. Backward starts at ``factor``."""
         piece = weigh([copied(examples)], self._shard_weight)[0]._replace(factor=factor)
-        squares = _Squares(len(examples))
+        squares, kinks = _Squares(len(examples)), _Kinks()
         with self._replica(device, self._arrays, statistics, seed) as (replica, job):
-            with added(chainer.get_function_hooks(), {squares.name: squares}):
+            with added(chainer.get_function_hooks(), {squares.name: squares, kinks.name: kinks}):
                 replica.compute(job, [piece], Destinations(None, None))
             gradient = {}
             for i, array in enumerate(replica.members.gradients()):
@@ -103,7 +111,18 @@ class HeldPasses:
                 map(_are_equal, _arrays_in(examples), _arrays_in(piece.examples))
             )
             report = replica.outcome().reports[0]
-        return Pass(report, gradient, self.before | written, set(written), squares.found)
+            kept = self._kept(replica.members)
+        state = self.before | written
+        return Pass(report, gradient, state, set(written), squares.found, kinks.found, kept)
+
+    def _kept(self, members: Members) -> dict[str, list[np.ndarray]]:
+        """Variables are left out, as they are a recurrent state."""
+        kept = {}
+        for path, link in zip(self._paths[1], members.links, strict=True):
+            for name, value in vars(link).items():
+                if name in self.state_names and name not in link._persistent:
+                    kept[f"{path}/{name}"] = _numbers_in(value)
+        return kept
 
     def copy(
         self, device: Device, statistics: dict[int, Any]
@@ -235,6 +254,41 @@ class _Squares(chainer.FunctionHook):
             self.found.update((position, k, pair) for pair in itertools.combinations(axes, 2))
 
 
+class _Kinks(chainer.FunctionHook):
+    """A mean over the batch adds up behind ``abs`` or ``maximum`` only while it keeps its side."""
+
+    name = "chainer_mgpu.Kinks"
+
+    def __init__(self) -> None:
+        self.found: dict[Any, np.ndarray] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def forward_preprocess(self, function: Any, in_data: tuple[Any, ...]) -> None:
+        name = type(function).__name__
+        if name in _KINKS and not self._counts["backward"]:
+            self._counts[name] += 1
+            for k, array in enumerate(in_data):
+                if array.size <= _LARGEST_STATISTIC:
+                    self.found[name, self._counts[name], k] = np.array(CpuDevice().send(array))
+
+    def backward_preprocess(self, *_: object) -> None:
+        self._counts["backward"] += 1
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict | collections.deque)
+
+
+def _numbers_in(value: Any) -> list[np.ndarray]:
+    found = []
+    for _, part in walker.walk(value, _is_container, atoms=True):
+        if isinstance(part, ARRAY_TYPES):
+            found.append(CpuDevice().send(part))
+        elif isinstance(part, numbers.Real):
+            found.append(np.asarray(part))
+    return found
+
+
 def _initialize_alike(parameter: chainer.Parameter, shape: Any) -> None:
     with Generators().seeded(zlib.crc32(repr((parameter.name, shape)).encode())):
         parameter._initialize(shape)
@@ -250,7 +304,7 @@ def _without_zeros(array: np.ndarray) -> np.ndarray:
 
 
 def _arrays_in(examples: list[Any]) -> list[np.ndarray]:
-    found = walker.walk(examples, lambda value: isinstance(value, list | tuple | dict))
+    found = walker.walk(examples, _is_container)
     return [value for _, value in found if type(value) is np.ndarray]
 
 

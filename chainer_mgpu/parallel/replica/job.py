@@ -77,6 +77,7 @@ class Outcome:
     has_batchnorm: bool = False  # whether one has trained, under "auto"
     is_replayed: bool = False
     why_eager: str = ""  # what keeps this replica from replaying
+    settings: int = 0  # a digest of the numbers on the links
 
     @property
     def n_examples(self) -> int:

@@ -90,6 +90,7 @@ class Replica:
         """Queue all the work. On a GPU, :meth:`outcome` is the first to wait for it."""
         self._begin(job.timed)
         self._attributes.remember()
+        self._outcome.settings = self._attributes.digest()
         may_replay = job.replay is not None and is_gpu(self.device)
         if job.kind == "backward" and not may_replay:
             self.recordings.drop()

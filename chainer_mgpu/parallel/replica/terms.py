@@ -157,6 +157,8 @@ class Reading:
             self.functions.add(f"{name} {getattr(function, 'axis', '')}")
         if function in self._read:
             return
+        if name == "MulConstant" and np.isscalar(function.value) and function.value:
+            self.functions.add(f"{name} of {_name(function.inputs[0].creator_node)}")  # 0 hides it
         if (stated := _stated(function)) is not None:
             self.inner_numbers.append(stated[0])
         elif name in ("MulConstant", "AddConstant"):
