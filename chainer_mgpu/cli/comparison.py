@@ -114,7 +114,7 @@ def format_comparison(results: Sequence[Result]) -> str:
             score += f" (set {marks.index(result.validation) + 1})"
         row = [str(result.folder), score, _number(result.best), str(result.best_iteration or "-")]
         row += [_number(result.last), str(result.iteration)]
-        row += [_end_of(spell(result.settings.get(flag))) for flag in flags]
+        row += [_end_of(_as_typed(flag, result.settings.get(flag))) for flag in flags]
         rows.append(row)
     texts = [[printable(cell) for cell in row] for row in rows]
     lines = [format_table("<<>>>>" + "<" * len(flags), texts)]
@@ -138,6 +138,12 @@ def _differing_flags(results: Sequence[Result]) -> list[str]:
 
 def _or_none(value: Any) -> Any:
     return None if value in (False, 0) else value
+
+
+def _as_typed(flag: str, value: Any) -> str:
+    """The settings hold Chainer's names of the devices."""
+    text = spell(value)
+    return text.replace("@numpy", "cpu").replace("@cupy:", "") if flag == "devices" else text
 
 
 def _number(value: float) -> str:

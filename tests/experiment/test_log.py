@@ -174,6 +174,20 @@ def test_compare_ranks_runs_and_shows_only_the_flags_that_differ(pictures, tmp_p
     assert "different validation sets" in lines[-1]
 
 
+def test_compare_shows_devices_as_they_are_typed(pictures, tmp_path, capsys):
+    runs = tmp_path / "runs"
+    assert train_to(1, pictures, runs / "a") == 0
+    settings = json.loads((runs / "a/settings.json").read_text(encoding="utf-8"))
+    (runs / "b").mkdir()
+    (runs / "b/settings.json").write_text(
+        json.dumps(settings | {"devices": ["@cupy:0", "@cupy:1"]})
+    )
+    capsys.readouterr()
+    assert cli.main(["compare", str(runs)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[-1] for line in lines] == ["--devices", "cpu", "0,1"]
+
+
 def test_compare_names_a_folder_with_no_run(tmp_path, capsys):
     assert cli.main(["compare", str(tmp_path)]) == 2
     assert f"{tmp_path} holds no run" in capsys.readouterr().err
