@@ -10,6 +10,7 @@ from chainer_mgpu.launch.resuming.fingerprint import is_own
 
 _GONE = r"(?=.*'chainer[.']).*(?:has no attribute|cannot import name) '({})'"
 _KEYWORD = r"unexpected keyword argument(?:\(s\))?"
+_DEVICE_AS_NUMBER = "instances of ('[CG]puDevice' and 'int'|'int' and '[CG]puDevice')"
 _NO_GRAPH = "Put the code that needs no gradient inside `with chainer.no_backprop_mode():`."
 _LINKS = (
     "BatchNormalization|Bilinear|BinaryHierarchicalSoftmax|Convolution2D|DilatedConvolution2D|"
@@ -59,6 +60,12 @@ def explain(error: BaseException) -> str | None:
         return (
             f"{where} is written for NumPy before 1.24, which made arrays of rows that differ in "
             f"length:\n    {line}\nIf they are meant to differ, add dtype=object."
+        )
+    if re.search(_DEVICE_AS_NUMBER, str(error)):
+        return (
+            f"{where} is written for Chainer 5 or earlier, where an updater's device was a number:"
+            f"\n    {line}\nWrite `device.xp is not numpy` for `device >= 0`, and "
+            "`device.xp is numpy` for `device < 0`."
         )
     for pattern, edit in _EDITS.items():
         if match := re.search(pattern, str(error)):
