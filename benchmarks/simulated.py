@@ -1,13 +1,13 @@
-"""The manual's table of several cards. The host is real, and the cards' times are SIMULATED.
+"""The manual's table of cards. The host is real, and the cards' times are SIMULATED.
 
-    python benchmarks/simulated.py [--tables 1080ti 3090] [--launches 3] [--cudnn 9]
+    python benchmarks/simulated.py [--work fpn ssd300] [--cards 1 2] [--launches 3]
 
-Needs ../shared/cuda-on-cpu, CuPy and an idle machine. Every card gets the same batch, so efficiency
-is StandardUpdater's step on one card over the step on several. The bound is the efficiency with a
-host that never keeps a card waiting; read it when there are more cards than cores.
+Needs ../shared/cuda-on-cpu, CuPy and an idle machine. Every card gets the same batch. "busy" is the
+share of the time in which the least busy card computes or copies.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -18,94 +18,69 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
+EMULATOR = HERE.parents[1] / "shared" / "cuda-on-cpu" / "run"
 SECONDS_A_LAUNCH = 600
+UPDATERS = ["stock", "default", "eager", "thread", "process"]
 
 
-class Row(NamedTuple):
-    n_cards: int
-    updater: str  # "stock", or our workers=
-    iterator: str
-
-
-class Table(NamedTuple):
-    title: str
+class Work(NamedTuple):
     network: str
-    cards: str  # the emulator's flags
-    rows: list[Row]
+    batch: int  # of each card
+    precision: str
+    card: str
 
 
-ONE_CARD = Row(1, "stock", "serial")
-TWO_CARDS = [Row(2, "stock", "serial"), Row(2, "process", "prefetch"), Row(2, "thread", "prefetch")]
-AUTO = Row(2, "auto", "prefetch")
-SERIAL = [Row(2, "process", "serial"), Row(2, "thread", "serial")]
-TABLES = {
-    "1080ti": Table(
-        "SSD300 on GTX 1080 Ti",
-        "ssd300",
-        "gtx1080ti",
-        [*TWO_CARDS, AUTO, *SERIAL, Row(4, "process", "prefetch")],
-    ),
-    "3090": Table("SSD300 on RTX 3090", "ssd300", "rtx3090", TWO_CARDS),
-    "resnet-3090": Table("ResNet-50 on RTX 3090", "resnet50", "rtx3090", [*TWO_CARDS, AUTO]),
-    "fast-host": Table(
-        "ResNet-50 on GTX 1080 Ti at a third of its rates, as if the host were 3 times as fast",
-        "resnet50",
-        "gtx1080ti --tflops 3.5 --memory-gbs 120 --bus-gbs 4 --pageable-gbs 1.3",
-        TWO_CARDS,
-    ),
-    "host": Table(
-        "ResNet-50 on a card that takes no time, which leaves the host's",
-        "resnet50",
-        "gtx1080ti --tflops 1000 --memory-gbs 50000 --bus-gbs 1000 --pageable-gbs 1000",
-        [Row(1, "thread", "serial")],
-    ),
+WORK = {
+    "fpn": Work("fpn-resnet18", 32, "float32", "rtx4090"),
+    "resnet18": Work("resnet18", 32, "float32", "rtx4090"),
+    "resnet50": Work("resnet50", 32, "float32", "rtx4090"),
+    "resnet50-mixed": Work("resnet50", 32, "mixed16", "rtx4090"),
+    "ssd300": Work("ssd300", 16, "float32", "gtx1080ti"),
 }
 
 
-def launch(table, row, args, trace):
-    rig = [HERE.parent / ".ci" / "cuda-on-cpu", "--timed", *table.cards.split()]
-    rig += ["--devices", row.n_cards, "--cudnn", args.cudnn, "--trace", trace]
-    script = [sys.executable, HERE / "simulated_launch.py", table.network, *row, args.steps]
+def launch(work, n_cards, updater, n_steps, trace):
+    emulator = [EMULATOR, "--timed", work.card, "--devices", n_cards, "--cudnn", 9]
+    script = [sys.executable, HERE / "simulated_launch.py", work.network, work.batch]
+    command = [*emulator, "--trace", trace, *script, n_cards, updater, n_steps]
+    settings = {
+        "OPENBLAS_NUM_THREADS": "1",
+        "OMP_NUM_THREADS": "1",
+        "CHAINER_DTYPE": work.precision,
+    }
     printed = subprocess.check_output(
-        list(map(str, rig + script)),
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-        timeout=SECONDS_A_LAUNCH,
+        list(map(str, command)), env=os.environ | settings, timeout=SECONDS_A_LAUNCH
     )
     return json.loads(printed.splitlines()[-1])
 
 
 def print_table(name, args, folder):
-    table = TABLES[name]
-    results = {row: [] for row in [ONE_CARD, *table.rows]}
+    work = WORK[name]
+    results = {row: [] for row in itertools.product(args.cards, args.updaters)}
     for _ in range(args.launches):  # in turns, so that a slow minute hits all rows alike
-        for row, found in results.items():
-            trace = Path(folder, "-".join(map(str, [name, *row])) + ".json")
-            found.append(launch(table, row, args, trace))
+        for (n_cards, updater), found in results.items():
+            trace = Path(folder, f"{name}-{n_cards}-{updater}.json")
+            found.append(launch(work, n_cards, updater, args.steps, trace))
 
-    def median(row, key):
-        return statistics.median(result[key] for result in results[row])
-
-    print(f"{table.title}, simulated")
-    print("  cards updater  iterator   step ms  efficiency  bound   each launch")
-    for row, found in results.items():
-        efficiency = median(ONE_CARD, "step") / median(row, "step")
-        bound = median(ONE_CARD, "busy") / median(row, "busy")
-        steps = [f"{result['step'] * 1e3:.1f}{result.get('chose', '')}" for result in found]
-        label = f"  {row.n_cards:5} {row.updater:8} {row.iterator:9}"
-        figures = f"{median(row, 'step') * 1e3:9.1f}{efficiency:12.1%}{bound:7.1%}  "
-        print(label + figures, *steps, flush=True)
+    print(f"{work.network} in {work.precision}, {work.batch} a card, on a simulated {work.card}")
+    print("  cards updater  step ms  busy   each launch")
+    for (n_cards, updater), found in results.items():
+        step, busy = (statistics.median(own[key] for own in found) for key in ("step", "busy"))
+        each = ", ".join(f"{own['step'] * 1e3:.1f} {own['how']}".strip() for own in found)
+        print(f"  {n_cards:5} {updater:8}{step * 1e3:8.1f}{busy:6.0%}   {each}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--cards", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--updaters", nargs="+", choices=UPDATERS, default=UPDATERS[:2])
     parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--cudnn", choices=["8", "9"], default="9", help="8 is for CuPy 13")
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--traces", metavar="FOLDER", help="keep them, for ui.perfetto.dev")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in args.tables:
+        for name in args.work:
             print_table(name, args, args.traces or scratch)
 
 

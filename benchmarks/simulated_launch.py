@@ -1,9 +1,9 @@
 """A part of simulated.py: one updater's steps on the timed emulator, as JSON.
 
-Its arguments are the network, the number of cards, the updater, the iterator and the steps to time.
+Its arguments are the network, a card's batch, the number of cards, the updater and the steps to
+time.
 """
 
-import functools
 import itertools
 import json
 import statistics
@@ -19,21 +19,26 @@ import numpy as np
 import chainer_mgpu as mgpu
 from chainer_mgpu.bench.trials import build_updater
 
-IMAGES_A_CARD = {"ssd300": 16, "resnet50": 32}
-ITERATORS = {
-    "serial": chainer.iterators.SerialIterator,
-    "prefetch": functools.partial(mgpu.PrefetchIterator, n_workers=1),
+OPTIONS = {
+    "stock": None,
+    "default": {},
+    "eager": {"replay": False},
+    "thread": {"workers": "thread"},
+    "process": {"workers": "process"},
 }
-N_WARM_UP_STEPS = 4
-N_TRIAL_STEPS = 44  # workers="auto" has chosen by then
+N_STEPS_AN_EPOCH = 100
+N_WARM_UP_STEPS = 6
+N_TRIAL_STEPS = 50  # workers="auto" has chosen by then
 
 
-def seconds_at_work(works):
-    """How long any engine of one card was busy: the steps, less the gaps that the host left."""
-    starts = np.sort([work.start for work in works])
-    ends = np.sort([work.end for work in works])
-    gaps = np.maximum(starts[1:] - ends[:-1], 0)
-    return ends[-1] - starts[0] - gaps.sum()
+def busy_share(works, edges):
+    """The median share of a step in which any engine of one card works."""
+    starts, ends = np.sort([work.start for work in works]), np.sort([work.end for work in works])
+    shares = []
+    for first, last in itertools.pairwise(edges):
+        gaps = np.append(starts, last).clip(first, last) - np.append(first, ends).clip(first, last)
+        shares.append(1 - np.maximum(gaps, 0).sum() / (last - first))
+    return statistics.median(shares)
 
 
 def take_steps(updater, n_steps):
@@ -51,30 +56,42 @@ def take_steps(updater, n_steps):
     return events
 
 
+def make_updater(network, batch, n_cards, name):
+    devices = [chainer.get_device(card) for card in range(n_cards)]
+
+    def iterator(examples, size):
+        epoch = examples * N_STEPS_AN_EPOCH
+        if name == "stock":
+            return chainer.iterators.SerialIterator(epoch, size, shuffle=False)
+        return mgpu.PrefetchIterator(epoch, size, shuffle=False, n_workers=1)
+
+    return build_updater(network, devices, batch * n_cards, OPTIONS[name], iterator)
+
+
 def main():
     warnings.simplefilter("ignore")
-    network, n_cards, mode, iterator, n_steps = sys.argv[1:]
+    network, batch, n_cards, name, n_steps = sys.argv[1:]
     n_cards, n_steps = int(n_cards), int(n_steps)
-    devices = [chainer.get_device(card) for card in range(n_cards)]
-    options = None if mode == "stock" else {"workers": mode}
-    batch_size = IMAGES_A_CARD[network] * n_cards
-    updater = build_updater(network, devices, batch_size, options, ITERATORS[iterator])
+    updater = make_updater(network, int(batch), n_cards, name)
 
-    n_untimed = N_TRIAL_STEPS if mode == "auto" else N_WARM_UP_STEPS
-    events = take_steps(updater, n_untimed)[-1:]
+    has_trial = n_cards > 1 and name in ("default", "eager")
+    events = take_steps(updater, N_TRIAL_STEPS if has_trial else N_WARM_UP_STEPS)[-1:]
     events += take_steps(updater, n_steps)
     events[-1].synchronize()
     end = time.monotonic()
 
     laps = [cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in itertools.pairwise(events)]
-    timeline = cuda_on_cpu.timeline(end - sum(laps), end)
-    busy = [seconds_at_work([w for w in timeline if w.device == card]) for card in range(n_cards)]
-    result = {"step": statistics.median(laps), "busy": max(busy) / n_steps}
-    if mode == "auto":
-        in_processes = updater.replicas.stepper.supervisor.mode.in_processes
-        result["chose"] = " (process)" if in_processes else " (thread)"
+    edges = list(itertools.accumulate(laps, initial=end - sum(laps)))
+    timeline = cuda_on_cpu.timeline(edges[0], end)
+    cards = [[work for work in timeline if work.device == card] for card in range(n_cards)]
+    how = ""
+    if name != "stock":
+        supervisor = updater.replicas.stepper.supervisor
+        how = "replayed" if supervisor.replay.is_replaying else "eager"
+        how += " in processes" * supervisor.mode.in_processes
     updater.finalize()
-    print(json.dumps(result))
+    busy = min(busy_share(works, edges) for works in cards)
+    print(json.dumps({"step": statistics.median(laps), "busy": busy, "how": how}))
 
 
 if __name__ == "__main__":

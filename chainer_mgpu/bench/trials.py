@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +18,9 @@ from chainer_mgpu._cuda import memory
 from chainer_mgpu._cuda.devices import is_gpu, parse_devices
 from chainer_mgpu._cuda.tuning import choose_kernels
 from chainer_mgpu._runtime.spawn import Child
+from chainer_mgpu.detection.fpn.coder import encode
+from chainer_mgpu.detection.fpn.loss import FPNTrainChain
+from chainer_mgpu.detection.fpn.optimizer import use_muon
 from chainer_mgpu.detection.models import MODELS as DETECTORS
 from chainer_mgpu.errors import RunError
 from chainer_mgpu.parallel import ParallelUpdater
@@ -27,6 +29,8 @@ from chainer_mgpu.parallel.exchange.buckets import HostBuckets
 
 _BUS_BYTES = 100 << 20
 _N_CLASSES = 20
+_BOX = np.array([[0.2, 0.2, 0.7, 0.8]], np.float32)  # in parts of the picture's side
+_STEPS_TO_RECORD = 4
 
 
 class _OneBatch(chainer.iterators.SerialIterator):
@@ -58,10 +62,15 @@ def bus_speeds(name: str) -> tuple[float, float]:
     host.pin(device)
     with chainer.using_device(device):
         flat = device.xp.empty(_BUS_BYTES, np.uint8)
-        up = _seconds_a_call(lambda: transfer.upload(host.flats[0], flat), [device], 0.3)
-        down = _seconds_a_call(lambda: transfer.download(flat, host.flats[0]), [device], 0.3)
+        up = _seconds_a_call(lambda: _upload(host.flats[0], flat), device, 0.3)
+        down = _seconds_a_call(lambda: transfer.download(flat, host.flats[0]).wait(), device, 0.3)
     host.close()
     return _BUS_BYTES / up / 1e9, _BUS_BYTES / down / 1e9
+
+
+def _upload(host: np.ndarray, flat: Any) -> None:
+    transfer.upload(host, flat)
+    transfer.mark().synchronize()
 
 
 def images_a_second(
@@ -72,7 +81,8 @@ def images_a_second(
     updater = build_updater(model_name, devices, batch_size, options, _OneBatch)
     try:
         with chainer.using_device(devices[0]):
-            return batch_size / _seconds_a_call(updater.update, devices, seconds)
+            n_warm_up = _STEPS_TO_RECORD if options is not None and is_gpu(devices[0]) else 1
+            return batch_size / _seconds_a_call(updater.update, devices[0], seconds, n_warm_up)
     finally:
         updater.finalize()
 
@@ -86,11 +96,9 @@ def build_updater(
 ) -> training.Updater:
     """Trains on made-up pictures. ``options`` are our updater's, or None for Chainer's own."""
     choose_kernels()
-    model, example, shard_weight = _workload(model_name)
+    optimizer, example, shard_weight = _workload(model_name)
     # Copies, as one example over and over would stay in the CPU's cache.
     iterator = make_iterator([copy.deepcopy(example) for _ in range(batch_size)], batch_size)
-    optimizer = chainer.optimizers.MomentumSGD(1e-6).setup(model)
-    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(5e-4))
     if options is not None:
         return ParallelUpdater(
             iterator, optimizer, devices=devices, shard_weight=shard_weight, **options
@@ -101,29 +109,55 @@ def build_updater(
     return training.ParallelUpdater(iterator, optimizer, devices=named)
 
 
-def _workload(name: str) -> tuple[chainer.Link, tuple[Any, ...], Any]:
+def _workload(name: str) -> tuple[chainer.Optimizer, tuple[Any, ...], Any]:
+    """The optimizer with its model, an example, and the shard weight."""
     random = np.random.RandomState(0)
     if name not in DETECTORS:
         img = random.randint(256, size=(3, 224, 224), dtype=np.uint8)
         net = classification.build_model(name, _N_CLASSES)
-        return chainer.links.Classifier(net), (img, np.int32(0)), None
-    net = detection.build_model(name, _N_CLASSES)
+        return _with_sgd(chainer.links.Classifier(net)), (img, np.int32(0)), None
+    net, label = detection.build_model(name, _N_CLASSES), np.zeros(1, np.int32)
+    if (recipe := DETECTORS[name].gpu_recipe) is not None:  # an FPN, as `train` sets it up
+        assert recipe.crop is not None
+        img = random.randint(256, size=(3, recipe.crop, recipe.crop), dtype=np.uint8)
+        optimizer = _set_up(chainer.optimizers.Adam(1e-6), FPNTrainChain(net))
+        use_muon(optimizer, net)
+        net.extractor.resnet.freeze(recipe.freeze)
+        return optimizer, (img, *encode(_BOX * recipe.crop, label, (recipe.crop,) * 2)), None
     img = random.randn(3, net.insize, net.insize).astype(np.float32)
-    bbox = np.array([[0.2, 0.2, 0.7, 0.8]], np.float32) * net.insize
-    example = (img, *net.coder.encode(bbox, np.zeros(1, np.int32)))
-    return detection.MultiboxTrainChain(net), example, detection.count_positives
+    example = (img, *net.coder.encode(_BOX * net.insize, label))
+    return _with_sgd(detection.MultiboxTrainChain(net)), example, detection.count_positives
 
 
-def _seconds_a_call(call: Callable[[], object], devices: list[Any], seconds: float) -> float:
-    """The median after one warm-up call, over at least one call and about ``seconds``."""
-    laps: list[float] = []
-    while len(laps) < 2 or sum(laps[1:]) < seconds:
-        start = time.perf_counter()
+def _with_sgd(model: chainer.Link) -> chainer.Optimizer:
+    optimizer = _set_up(chainer.optimizers.MomentumSGD(1e-6), model)
+    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(5e-4))
+    return optimizer
+
+
+def _set_up(optimizer: Any, model: chainer.Link) -> Any:
+    optimizer.setup(model)
+    if chainer.get_dtype() == np.float16:
+        optimizer.use_fp32_update()
+        optimizer.loss_scaling()
+    return optimizer
+
+
+def _seconds_a_call(
+    call: Callable[[], object], device: Device, seconds: float, n_warm_up: int = 1
+) -> float:
+    """The mean of about ``seconds`` of calls. The host may run ahead of the card, as in a run."""
+    # Every updater's step ends on the first device.
+    wait = device.device.synchronize if is_gpu(device) else lambda: None
+    for _ in range(n_warm_up):
         call()
-        if is_gpu(devices[0]):  # every updater's step ends on the first device
-            devices[0].device.synchronize()
-        laps.append(time.perf_counter() - start)
-    return statistics.median(laps[1:])
+    wait()
+    start, n_calls = time.perf_counter(), 0
+    while not n_calls or time.perf_counter() - start < seconds:
+        call()
+        n_calls += 1
+    wait()
+    return (time.perf_counter() - start) / n_calls
 
 
 def _answer(connection: Any, trial: Callable[..., Any], args: tuple[Any, ...]) -> None:

@@ -49,15 +49,17 @@ def take_step(
     micro_batch: int | None,
     peek: Peek | None,
 ) -> Sums:
+    def stage_ahead() -> None:
+        if peek is not None and group.stages_inputs(job) and not job.skips_backward:
+            group.stage_ahead(batch.divide(peek() or [], micro_batch))
+
     shards = batch.shard(micro_batch)
     with supervisor.running(job, batch.examples) as group:
         job = supervisor.replay.before_step(job)
         attempt = Attempt(group, job, shards, rounds, runs_ahead=True)  # weights travel in forward
-        outcomes = attempt.compute()  # gradients travel in backward
+        outcomes = attempt.compute(stage_ahead)  # gradients travel in backward
         supervisor.mode.after_passes(supervisor.device)
         supervisor.replay.after_passes(outcomes)
-        if peek is not None and group.stages_inputs(job) and not job.skips_backward:
-            group.stage_ahead(batch.divide(peek() or [], micro_batch))
         return attempt.reduce(outcomes)
 
 
@@ -85,10 +87,10 @@ def _assign(accepted: Accepted, loss: Loss, result: StepResult) -> None:
         return
     if loss.scale is not None or accepted.divisor != 1:
         gradients.divide(sums.flats, accepted.divisor * (loss.scale or 1))
-    if loss.scale is not None:
-        result.is_finite = gradients.are_finite(sums.flats, first.device)
+    is_finite = loss.scale is None or gradients.are_finite(sums.flats, first.device)
     has_gradient = np.any([outcome.has_gradient for outcome in sums.outcomes], axis=0)
     result.wide_gradients = gradients.assign(first.members, first.layout, sums.flats, has_gradient)
+    result.is_finite = bool(is_finite)  # last, as it waits for the card
 
 
 def _diverged(outcomes: list[Outcome], own_rank: int) -> DivergenceError:

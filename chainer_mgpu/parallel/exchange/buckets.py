@@ -40,6 +40,10 @@ class Bucket:
         return list(itertools.accumulate(map(math.prod, self.shapes), initial=0))
 
     @functools.cached_property
+    def offset_array(self) -> np.ndarray:
+        return np.array(self.offsets, np.int64)
+
+    @functools.cached_property
     def largest(self) -> int:
         """The number of elements in the largest array."""
         return max(map(math.prod, self.shapes))

@@ -43,12 +43,12 @@ def divide(flats: dict[int, Array], divisor: float) -> None:
         flat /= divisor
 
 
-def are_finite(flats: dict[int, Array], device: Device) -> bool:
-    """This waits once for a GPU."""
+def are_finite(flats: dict[int, Array], device: Device) -> Array:
+    """The answer stays on the device."""
     finite = device.xp.ones((), bool)
     for flat in flats.values():
         finite &= device.xp.isfinite(flat).all()
-    return bool(finite)
+    return finite
 
 
 def assign(

@@ -48,11 +48,12 @@ class Stacked:
 
 
 class Stage:
-    """Writes one replica's block. The replica must have uploaded what was there before.
+    """Writes one replica's block: the next step's examples beside those of the running step.
 
     Attributes:
         block: It is replaced by a larger one when a shard does not fit.
         stacked: One for each part of the last plan; none if they need the converter.
+        n_bytes: Their size.
     """
 
     def __init__(self, device: Device, shared: bool) -> None:
@@ -60,6 +61,9 @@ class Stage:
         self._device = device
         self._shared = shared
         self._ahead: list[list[Any]] = []
+        self._capacity = 0  # of each half of the block
+        self._half = 0  # in which the last plan lies
+        self.n_bytes = 0
         self.stacked: list[Stacked] = []
 
     def plan(self, parts: list[list[Any]], is_ahead: bool) -> list[Callable[[], object]]:
@@ -72,7 +76,15 @@ class Stage:
         tables = [_columns_of(examples) for examples in parts]
         if not tables or not all(tables):
             return []
-        end, sources = 0, []
+        firsts = [(len(rows), rows[0]) for table in tables for rows in table.values()]
+        self.n_bytes = sum(aligned(n * row.nbytes) for n, row in firsts)
+        if self.block is None or self.n_bytes > self._capacity:
+            if is_ahead:  # the running step needs this block
+                self._ahead = []
+                return []
+            self._grow()
+        self._half = 1 - self._half
+        end, sources = self._half * self._capacity, []
         for examples, table in zip(parts, tables, strict=True):
             columns = {}
             for key, rows in table.items():
@@ -80,26 +92,21 @@ class Stage:
                 end = columns[key].end
                 sources.append((columns[key], rows))
             self.stacked.append(Stacked(_kind_of(examples[0]), columns))
-        block = self._block_of(end)
+        block = self.block
+        assert block is not None
         return [functools.partial(_stack, rows, column.view(block)) for column, rows in sources]
-
-    @property
-    def n_bytes(self) -> int:
-        return max((c.end for part in self.stacked for c in part.columns.values()), default=0)
 
     def close(self) -> None:
         if self.block is not None:
             self.block.close()
 
-    def _block_of(self, n_bytes: int) -> HostBuckets:
-        if self.block is None or self.block.flats[0].size < n_bytes:
-            # Pinning is slow, so pictures of growing sizes get room to spare.
-            capacity = n_bytes if self.block is None else 2 * n_bytes
-            self.close()
-            self.block = HostBuckets([(capacity, np.dtype(np.uint8))], self._shared)
-            if not self._shared:  # a worker process pins for itself
-                self.block.pin(self._device)
-        return self.block
+    def _grow(self) -> None:
+        # Pinning is slow, so pictures of growing sizes get room to spare.
+        self._capacity = self.n_bytes if self.block is None else 2 * self.n_bytes
+        self.close()
+        self.block = HostBuckets([(2 * self._capacity, np.dtype(np.uint8))], self._shared)
+        if not self._shared:  # a worker process pins for itself
+            self.block.pin(self._device)
 
 
 class Inputs:
@@ -121,7 +128,7 @@ class Inputs:
         return tuple(arrays.values())
 
     def wait(self) -> None:
-        """Afterwards, the block may be written to."""
+        """Afterwards, this step's half of the block may be written to."""
         if self._uploaded is not None:
             self._uploaded.synchronize()
             self._uploaded = None

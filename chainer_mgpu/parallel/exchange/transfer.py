@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,9 @@ extern "C" __global__ void move_bucket(const Table table, Word* flat, int into_f
   }
 }
 """
+
+
+is_dense = operator.attrgetter("_c_contiguous")  # of a CuPy array, whose ``flags`` are slow
 
 
 class Download(NamedTuple):
@@ -165,7 +169,7 @@ def gather(
     """Return ``arrays`` end to end as ``(bucket.size,)``. None stands for zeros."""
     flat = device.xp.empty(bucket.size, bucket.dtype) if out is None else out
     if is_gpu(device):
-        dense = [a if a is None or a.flags.c_contiguous else a.copy("C") for a in arrays]
+        dense = [a if a is None or a._c_contiguous else a.copy("C") for a in arrays]
         _launch(bucket, dense, flat, into_flat=True)
     else:
         pairs = zip(arrays, bucket.shapes, strict=True)
@@ -176,7 +180,7 @@ def gather(
 
 def scatter(bucket: Bucket, flat: Array, arrays: Sequence[Array]) -> None:
     """Copy ``flat`` into ``arrays``, which lie on its device."""
-    if isinstance(flat, cuda.ndarray) and all(array.flags.c_contiguous for array in arrays):
+    if isinstance(flat, cuda.ndarray) and all(map(is_dense, arrays)):
         _launch(bucket, arrays, flat, into_flat=False)
     else:
         for array, view in zip(arrays, bucket.views(flat), strict=True):
@@ -243,8 +247,8 @@ def _launch(bucket: Bucket, arrays: Sequence[Array | None], flat: Array, into_fl
     n_blocks = bucket.largest * n_words // _ELEMENTS_PER_BLOCK + 1
     for first in range(0, len(arrays), _TABLE_ROWS):
         rows = arrays[first : first + _TABLE_ROWS]
-        bounds = bucket.offsets[first : first + len(rows) + 1]
+        bounds = bucket.offset_array[first : first + len(rows) + 1]
         table = np.zeros(1, _TABLE)
         table["address"][0, : len(rows)] = [0 if a is None else a.data.ptr for a in rows]
-        table["offset"][0, : len(bounds)] = [bound * n_words for bound in bounds]
+        table["offset"][0, : len(bounds)] = bounds * n_words
         _kernel(word_bytes)((n_blocks, len(rows)), (_THREADS,), (table, flat, np.int32(into_flat)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -32,7 +33,8 @@ class Members:
         return [variable._grad for variable in self.variables]
 
     def persistent_arrays(self) -> list[Array | None]:
-        return [vars(self.links[i]).get(name) for (i, name), *_ in self.persistents]
+        places = map(operator.itemgetter(0), self.persistents)
+        return [self.links[i].__dict__.get(name) for i, name in places]
 
     def clear_gradients(self) -> None:
         for variable in self.variables:

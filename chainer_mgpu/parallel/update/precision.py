@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import chainer
 import numpy as np
+from chainer.backend import GpuDevice
 
+from chainer_mgpu._cuda.devices import Array
 from chainer_mgpu.errors import MgpuWarning
+from chainer_mgpu.parallel.exchange import transfer
+from chainer_mgpu.parallel.exchange.buckets import Bucket, fill_buckets
+
+_WIDE = np.dtype(np.float32)
+_SMALL = 1 << 18  # elements; a larger array's own kernel takes longer than its launch
 
 
 @contextlib.contextmanager
@@ -32,21 +41,47 @@ def master_weights(
         master = rule._fp32_param.array if rule.enabled else half.astype(np.float32)
         if not parameter.device.is_array_supported(master):
             master = parameter.device.send(master)
+        swapped.append((parameter, half, parameter._grad))
         parameter._set_array(master, layout_check=False)
         parameter._set_grad_without_check(wide_gradients.get(id(parameter)))
-        swapped.append((parameter, half))
     try:
         yield
     finally:
-        for parameter, half in swapped:
+        pairs = []
+        for parameter, half, half_gradient in swapped:
             master, gradient = parameter._data[0], parameter._grad
             if parameter.update_rule.enabled:
                 parameter.update_rule._fp32_param.array = master
-            half[...] = master
+            pairs.append((master, half))
+            if gradient is None:
+                half_gradient = None
+            else:
+                half_gradient = np.empty_like(half) if half_gradient is None else half_gradient
+                pairs.append((gradient, half_gradient))
             parameter._set_array(half, layout_check=False)
-            with np.errstate(over="ignore"):
-                narrow = None if gradient is None else gradient.astype(np.float16)
-            parameter._set_grad_without_check(narrow)
+            parameter._set_grad_without_check(half_gradient)
+        _narrow(pairs)
+
+
+def _narrow(pairs: list[tuple[Array, Array]]) -> None:
+    """``half[...] = wide`` for each pair. A GPU's small arrays share their kernels."""
+    wides, halves = [], []
+    with np.errstate(over="ignore"):
+        for wide, half in pairs:
+            if type(wide) is np.ndarray or wide.size > _SMALL or wide.dtype != _WIDE:
+                half[...] = wide
+            else:
+                wides.append(wide)
+                halves.append(half)
+    for source, target in _buckets(tuple(half.shape for half in halves)):
+        flat = transfer.gather(source, source.pick(wides), GpuDevice(halves[0].device))
+        transfer.scatter(target, flat.astype(np.float16), target.pick(halves))
+
+
+@functools.lru_cache(8)
+def _buckets(shapes: tuple[tuple[int, ...], ...]) -> list[tuple[Bucket, Bucket]]:
+    buckets = fill_buckets(enumerate((shape, _WIDE) for shape in shapes))
+    return [(own, dataclasses.replace(own, dtype=np.dtype(np.float16))) for own in buckets]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from chainer_mgpu._cuda.devices import Array
@@ -70,8 +71,8 @@ class Attempt:
         if self._reducer is not None:
             self._reducer.start()
 
-    def compute(self) -> list[Outcome]:
-        """Run the first replica. Every forward pass has ended when this returns."""
+    def compute(self, meanwhile: Callable[[], None] | None = None) -> list[Outcome]:
+        """Run the first replica, call ``meanwhile``, and wait for every forward pass to end."""
         group, job, (own, *others) = self._group, self._job, self._shards
         pairs = zip(group.pool.connections, others, strict=False)
         busy = [connection for connection, shard in pairs if shard]
@@ -93,6 +94,8 @@ class Attempt:
             self._own_persistents = group.first.persistents.read_to_merge()
         elif self._reducer is not None:
             self._own_persistents = group.first.persistents.download(group.own_hosts)
+        if meanwhile is not None:
+            meanwhile()
         outcome = group.first.outcome()
         return [outcome, *group.pool.receive_from_all(Outcome)] if others else [outcome]
 

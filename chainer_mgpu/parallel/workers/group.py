@@ -6,8 +6,9 @@ A group that has failed is closed and never used again, so nothing has to be put
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chainer
@@ -84,7 +85,7 @@ class Group:
             self._broadcaster = Broadcaster(self.layout, device, self.pool.state.flats)
 
     def stage_ahead(self, shards: list[list[list[Any]]]) -> None:
-        """Stack the next step's examples, while the cards are busy with backward."""
+        """Stack the next step's examples, while the cards are busy."""
         self._stack(shards, is_ahead=True)
 
     def infer(self, job: Job, shards: list[list[Piece]], same_weights: bool) -> list[Outcome]:
@@ -180,8 +181,14 @@ class Group:
         self.pool.send_to_all(WeightsReady(k, event))
 
     def _stack(self, shards: list[list[list[Any]]], is_ahead: bool) -> None:
-        copies = []
+        tasks = []  # one for each card, as waking a thread costs more than a small column
         for index, stage in self._stages.items():
-            copies += stage.plan(shards[index] if index < len(shards) else [], is_ahead)
-        if copies:
-            self.pool.threads.spread(copies, sum(stage.n_bytes for stage in self._stages.values()))
+            if copies := stage.plan(shards[index] if index < len(shards) else [], is_ahead):
+                tasks.append(functools.partial(_call_all, copies))
+        if tasks:
+            self.pool.threads.spread(tasks, sum(stage.n_bytes for stage in self._stages.values()))
+
+
+def _call_all(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
