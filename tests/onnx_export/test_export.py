@@ -50,6 +50,29 @@ def test_several_inputs_and_outputs_keep_their_order():
     assert_agrees(exported, Model(compute), noise(2, 3, seed=1), noise(2, 3, seed=2) > 0)
 
 
+def test_a_forward_may_treat_its_inputs_as_arrays():
+    def compute(x, mask):
+        assert np.shape(x) == (2, 3)
+        return x * np.broadcast_to(np.expand_dims(mask, 1), x.shape).astype(x.dtype)
+
+    exported = onnx_chainer.export(Model(compute), [noise(2, 3), np.int32([1, 1])])
+    x = noise(2, 3, seed=1)
+    np.testing.assert_array_equal(run_file(exported, [x, np.int32([0, 1])])[0], x * [[0], [1]])
+    assert not hasattr(chainer.Variable, "astype")
+
+
+def test_an_external_converter_gets_only_the_functions_own_inputs():
+    def convert(params):
+        indices = params.context.add_const(params.func.indices, "indices")
+        inputs = [*params.input_names, indices]
+        return [onnx.helper.make_node("Gather", inputs, params.output_names)]
+
+    order = np.int32([2, 0, 1])
+    model = Model(lambda x: F.permutate(x, order))
+    exported = onnx_chainer.export(model, noise(3, 2), external_converters={"Permutate": convert})
+    assert_agrees(exported, model, noise(3, 2, seed=1))
+
+
 def frozen_stage(link, x):
     with chainer.no_backprop_mode():
         h = link(x)
@@ -136,7 +159,7 @@ def refusal(compute, tmp_path, x=None, **options):
 
 
 def test_an_input_that_forward_gives_to_numpy_is_refused_with_the_cause(tmp_path):
-    message = refusal(lambda x: F.cast(np.broadcast_to(x[:, None], (2, 4, 3)), "f"), tmp_path)
+    message = refusal(lambda x: F.cast(np.concatenate((x, x)), "f"), tmp_path)
     assert "gives an input to NumPy" in message
 
 

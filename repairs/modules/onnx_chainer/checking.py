@@ -55,7 +55,7 @@ def trace_example(model: chainer.Link, args: Any) -> Trace:
     raise ExportError(
         "forward takes arrays, but fails on the Variables that stand for the file's inputs "
         f"({type(failure).__name__}: {failure}). Where it gives an input to NumPy or CuPy, use "
-        "Chainer's functions, such as F.broadcast_to for xp.broadcast_to."
+        "Chainer's functions, such as F.concat for xp.concatenate."
     ) from failure
 
 

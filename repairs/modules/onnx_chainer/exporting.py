@@ -11,10 +11,11 @@ import onnx
 from onnx import helper, version_converter
 from onnx_chainer import checking
 from onnx_chainer.context import Context
+from onnx_chainer.converters import CONVERTERS
 from onnx_chainer.errors import ExportError
 from onnx_chainer.onnx_helper import cleanse_param_name
 from onnx_chainer.sizes import Sizes, is_free
-from onnx_chainer.tracing import Call
+from onnx_chainer.tracing import HIDDEN_INPUTS, Call
 
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, each had to be an input too
 
@@ -98,6 +99,8 @@ def convert_all(calls: list[Call], convert: Callable[[Any], None], converters: A
     for call in calls:
         if call.name not in converters:
             raise call.error("cannot be exported to ONNX. Compute it with other functions.")
+        if call.name in HIDDEN_INPUTS and converters[call.name] is not CONVERTERS[call.name]:
+            call.node.inputs = call.node.inputs[:-1]  # the user's converter reads the attribute
         try:
             convert(call.node)
         except (ValueError, RuntimeError) as error:

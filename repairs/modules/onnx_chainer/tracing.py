@@ -20,9 +20,11 @@ from onnx_chainer.errors import ExportError
 from onnx_chainer.sizes import Shape, Sizes
 
 # These functions keep an argument as an attribute, although it may come from the model's input.
-_HIDDEN_INPUTS = {"Where": "condition", "Permutate": "indices", "Upsampling2D": "indexes"}
+HIDDEN_INPUTS = {"Where": "condition", "Permutate": "indices", "Upsampling2D": "indexes"}
 # As constants, their results would be large, and would fix the size of the batch.
 _ENLARGING = ("Broadcast", "BroadcastTo")
+# NumPy's functions that Chainer has too, with the same name and the same positional arguments.
+_TWINS = (np.broadcast_to, np.expand_dims, np.repeat, np.reshape, np.squeeze, np.tile, np.transpose)
 
 
 class MaxPoolingIndices(FunctionNode):
@@ -81,7 +83,7 @@ class Trace:
         for variable in [*self.inputs, *model.params(include_uninit=False)]:
             self._remember(variable)
 
-        with self._recording(), mapping.patch_functions():
+        with self._recording(), mapping.patch_functions(), _variables_as_arrays():
             result = call_model(model, self.args)
         self.outputs: list[Variable] = []
         self.result = map_values(self._add_output, result)
@@ -150,7 +152,7 @@ class Trace:
     ) -> tuple[Variable, ...]:
         inputs = [self._variable_for(value) for value in given]
         call = Call(node, inputs, [], dict(vars(node)), *_callers_line())
-        if attribute := _HIDDEN_INPUTS.get(call.name):
+        if attribute := HIDDEN_INPUTS.get(call.name):
             inputs.append(self._variable_for(call.settings.pop(attribute)))
         self._is_inside_a_function = True
         try:
@@ -251,6 +253,25 @@ def _callers_line() -> tuple[str, int]:
             break
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+@contextlib.contextmanager
+def _variables_as_arrays() -> Iterator[None]:
+    """A forward that is written for arrays, such as a mask, gets variables here."""
+
+    def astype(variable: Variable, dtype: Any, copy: bool = True) -> Variable:
+        return chainer.functions.cast(variable, dtype)
+
+    def array_function(variable: Variable, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if function in _TWINS:
+            return getattr(chainer.functions, function.__name__)(*args, **kwargs)
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)  # as usual
+
+    Variable.astype, Variable.__array_function__ = astype, array_function
+    try:
+        yield
+    finally:
+        del Variable.astype, Variable.__array_function__
 
 
 @contextlib.contextmanager
