@@ -19,7 +19,7 @@ from chainer_mgpu.data.formats import idx, unsupported
 from chainer_mgpu.data.formats.class_folders import Item, check_folder_count, read_folders
 from chainer_mgpu.data.formats.image_lists import read_lists
 from chainer_mgpu.data.formats.label_lists import find_bare_lists
-from chainer_mgpu.data.formats.names import names_at_root, order_names
+from chainer_mgpu.data.formats.names import is_names_file, names_at_root, order_names
 from chainer_mgpu.data.formats.readers import CLASS_READERS
 from chainer_mgpu.errors import InputError
 
@@ -179,7 +179,7 @@ def _read_images(tree: Tree) -> tuple[str, list[Item], set[str]]:
             tree.problems.note(note, kind="video")
         return "a folder for each class", items, set()
     unsupported.refuse_known(tree, tree.others)
-    lists = tree.files(".csv", ".tsv", ".txt")
+    lists = [path for path in tree.files(".csv", ".tsv", ".txt") if not is_names_file(path)]
     aside = f" ({tree.show(lists[0])} has no row with a picture and a label)" if lists else ""
     raise InputError(
         f"{tree.name}: has {len(tree.images):,} pictures, but no class folders, IDX files, "

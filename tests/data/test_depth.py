@@ -45,6 +45,27 @@ def test_tiffs(tmp_path, dtype, stored, options, expected):
     assert read_header(tmp_path / "a.tif").upright_size == expected.shape[:2]
 
 
+def test_a_premultiplied_alpha_darkens_nothing(tmp_path):
+    stored = np.uint16([[[2000, 1000, 0, 65535], [400, 200, 0, 13107], [0, 0, 0, 0]]])
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", extrasamples=["assocalpha"])
+    found = read_pixels(tmp_path / "a.tif", pixel_range=RANGE)
+    assert found.tolist() == [[[200, 100, 0], [244, 224, 204], [255, 255, 255]]]
+
+
+def test_eight_bits_keep_their_sign(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.int8([[-128, -1, 0, 127]]))
+    assert read_pixels(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 127, 128, 255]
+
+
+@pytest.mark.parametrize("sub_images", [0, 1])
+def test_a_preview_is_not_taken_for_the_picture(tmp_path, sub_images):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(RGB[::2, ::2], photometric="rgb", subfiletype=1, subifds=sub_images)
+        file.write(RGB, photometric="rgb")
+    with pytest.raises(InputError, match="starts with a small preview"):
+        read_header(tmp_path / "a.tif")
+
+
 def test_a_tiff_that_pillow_has_opened_reads_as_its_file(tmp_path):
     path = tmp_path / "a.tif"
     tifffile.imwrite(path, deep(RGB.transpose(2, 0, 1)), photometric="rgb", planarconfig="separate")

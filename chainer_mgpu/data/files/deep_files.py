@@ -12,7 +12,8 @@ from chainer_mgpu.errors import InputError
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _RGB = 0, 2  # photometric interpretations; 1 is the usual grey
-_ALPHA_KINDS = (1, 2)
+_PREMULTIPLIED, _STRAIGHT = 1, 2  # kinds of alpha
+_SIGNED = 2  # a sample format
 _PHOTOMETRIC_TAG = 262
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 _JPEG_2000_DEPTH = 38  # bytes after that
@@ -35,14 +36,15 @@ class DeepPicture(NamedTuple):
 
 
 def open_deep_tiff(file: Any) -> Any:
-    """The first page of a grey or RGB TIFF of more than 8 bits, else None."""
+    """The first page of a grey or RGB TIFF of more than 8 bits or with a sign, else None."""
     if not file.peek(4).startswith(_TIFF_STARTS):
         return None
     import tifffile
 
     try:
         page: Any = tifffile.TiffFile(file).pages[0]
-        return page if page.bitspersample > 8 and page.photometric <= _RGB else None
+        needs_range = page.bitspersample > 8 or page.sampleformat == _SIGNED
+        return page if needs_range and page.photometric <= _RGB else None
     except Exception:  # Pillow may still open it, and says so if not
         return None
 
@@ -50,7 +52,7 @@ def open_deep_tiff(file: Any) -> Any:
 def read_tiff(page: Any, file: IO[bytes]) -> tuple[DeepPicture, bool]:
     """Returns the picture, and whether its decoder has turned it upright."""
     count = page.samplesperpixel
-    has_alpha = bool(page.extrasamples) and page.extrasamples[-1] in _ALPHA_KINDS
+    has_alpha = bool(page.extrasamples) and page.extrasamples[-1] in (_PREMULTIPLIED, _STRAIGHT)
     n_colour = 3 if page.photometric == _RGB else count - has_alpha
     if n_colour not in (1, 3):
         raise InputError(f"has {n_colour} bands, and none is known to be red. Save 1 or 3 of them.")
@@ -66,6 +68,9 @@ def read_tiff(page: Any, file: IO[bytes]) -> tuple[DeepPicture, bool]:
     if "GDAL_NODATA" in page.tags and colour.dtype.kind != "u":
         colour = np.where(colour == page.nodata, np.nan, colour)
     alpha = values[:, :, -1] if has_alpha else None
+    if alpha is not None and page.extrasamples[-1] == _PREMULTIPLIED:
+        opacity = np.where(alpha > 0, alpha / (alpha.max() or 1), 1)
+        colour = (colour.T / opacity.T).T.astype(colour.dtype)
     return DeepPicture(colour, alpha, None, page.photometric == _WHITE_IS_ZERO), is_upright
 
 

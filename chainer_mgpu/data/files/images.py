@@ -49,6 +49,7 @@ _NOT_IMAGES = {
     *(".db", ".ini", ".lnk", ".md", ".py", ".zip", ".gz", ".npy", ".npz", ".cache", ".bak"),
 }
 _ORIENTATION_TAG, _WIDTH_TAG, _HEIGHT_TAG = 0x0112, 0x0100, 0x0101
+_SUBFILE_TYPE_TAG, _SUB_IMAGES_TAG = 0x00FE, 0x014A
 # For each EXIF orientation, what makes the image upright: transpose, then flip y, then flip x.
 TURNS = {
     1: (False, False, False),
@@ -254,6 +255,10 @@ def _open(file: IO[bytes]) -> Image.Image:
     image = Image.open(file, formats=_formats())
     if image.width * image.height > limits.IMAGE_PIXELS:
         raise Image.DecompressionBombError
+    tags = getattr(image, "tag_v2", {})
+    is_preview = tags.get(_SUBFILE_TYPE_TAG, 0) & 1  # as a camera's raw file starts with
+    if is_preview and (_SUB_IMAGES_TAG in tags or getattr(image, "is_animated", False)):
+        raise InputError("starts with a small preview. Save the full picture as a file of its own.")
     return image
 
 
