@@ -22,6 +22,10 @@ from chainer_mgpu.errors import InputError
 
 DEFAULT_ITERATIONS = 1000
 DEFAULT_SECONDS = 600.0
+_ONE_PER_TRAINER = (
+    "A trainer takes one Checkpointer, extended once. To load from another place, pass source= to "
+    "maybe_load."
+)
 
 
 class Checkpointer(training.Extension):
@@ -116,7 +120,7 @@ class Checkpointer(training.Extension):
         if trainer._done or (trainer._start_at is not None and not has_stopped):
             raise InputError("maybe_load came too late. Call it before trainer.run().")
         if trainer._checkpointer not in (None, self):
-            raise _one_per_trainer()
+            raise InputError(_ONE_PER_TRAINER)
         names = [script_wins] if isinstance(script_wins, str) else list(script_wins)
         _check_hyperparameters(names, [*trainer.updater.get_all_optimizers().values(), optimizer])
         names += os.environ.get(SCRIPT_WINS, "").replace(",", " ").split()
@@ -165,7 +169,7 @@ class Checkpointer(training.Extension):
         extensions = [entry.extension for entry in trainer._extensions.values()]
         found = [extension for extension in extensions if isinstance(extension, Checkpointer)]
         if found not in ([], [self]):
-            raise _one_per_trainer()
+            raise InputError(_ONE_PER_TRAINER)
         path = Path(trainer.out if self._path is None else self._path).expanduser().absolute()
         folder = Folder(path, self._file_name, self._ranks.rank, self._ranks.size)
         saver = Saver(folder, self._ranks, self._keep, self._best) if found else None
@@ -201,10 +205,3 @@ def _finalize_workers(trainer: training.Trainer) -> None:
         if isinstance(entry.extension, training.extensions.Evaluator):
             entry.extension.finalize()
     trainer.updater.finalize()
-
-
-def _one_per_trainer() -> InputError:
-    return InputError(
-        "A trainer takes one Checkpointer, extended once. To load from another place, pass "
-        "source= to maybe_load."
-    )

@@ -184,7 +184,9 @@ class Lifecycle:
         has_stepped = self._step_began is not None
         just_resumed = not has_stepped and self.resumed_from is not None
         if self._unfinished is not None:
-            self._finish_saved_step(self._unfinished)
+            unfinished, self._unfinished = self._unfinished, None
+            finish_step(trainer, unfinished)
+            self._is_last_save_stale = True
             has_stepped = True
         if saver is not None and self._folder.make_again():
             note(f"{self._folder.path} was deleted, and has been made again.")
@@ -232,11 +234,6 @@ class Lifecycle:
             self._rescue.begin_step(stop_state)
         self._step_began = time.monotonic()
         return False
-
-    def _finish_saved_step(self, unfinished: Unfinished) -> None:
-        self._unfinished = None
-        finish_step(self._trainer, unfinished)
-        self._is_last_save_stale = True
 
     def after_error(self, error: BaseException | None) -> None:
         """Save what can be saved. Only the first call of a run does anything."""

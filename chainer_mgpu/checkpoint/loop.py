@@ -77,7 +77,7 @@ def _steps(trainer: training.Trainer, checkpointer: Checkpointer) -> Iterator[in
 class _Loop(training.Updater):
     """The loop's objects, laid out as an updater's."""
 
-    _unsaved_attributes = ("replicas",)
+    _unsaved_attributes = ("replicas", "main_iterator")
 
     def __init__(
         self, iterators: dict[str, Any], optimizers: dict[str, Any], replicas: Any, state: Any
@@ -85,6 +85,7 @@ class _Loop(training.Updater):
         self.iteration = 0
         self.replicas = replicas
         self.state = state  # a checkpoint saves every attribute that changes
+        self.main_iterator = iterators.get("main", next(iter(iterators.values()), None))
         self._iterators = iterators
         self._optimizers = optimizers
         for name, optimizer in optimizers.items():
@@ -95,10 +96,7 @@ class _Loop(training.Updater):
 
     @property
     def epoch_detail(self) -> float:
-        return getattr(self._main_iterator(), "epoch_detail", 0.0)
-
-    def counts_epochs(self) -> bool:
-        return hasattr(self._main_iterator(), "epoch_detail")
+        return getattr(self.main_iterator, "epoch_detail", 0.0)
 
     def get_all_optimizers(self) -> dict[str, Any]:
         return dict(self._optimizers)
@@ -107,9 +105,6 @@ class _Loop(training.Updater):
         StandardUpdater.serialize(self, serializer)
         if self.replicas is not None:
             self.replicas.serialize(serializer["mgpu"])
-
-    def _main_iterator(self) -> Any:
-        return self._iterators.get("main", next(iter(self._iterators.values()), None))
 
 
 def _by_name(given: Any) -> dict[str, Any]:
@@ -123,6 +118,6 @@ def _period(name: str, value: Any, loop: _Loop) -> tuple[float, str]:
     number, unit = value if is_pair else (value, "iteration")
     if not isinstance(number, int | float) or number <= 0 or unit not in ("iteration", "epoch"):
         raise InputError(f'{name}={value!r}: give a number of steps, or such as (5, "epoch").')
-    if unit == "epoch" and not loop.counts_epochs():
+    if unit == "epoch" and not hasattr(loop.main_iterator, "epoch_detail"):
         raise InputError(f"{name}={value!r} needs an iterator that counts epochs. Pass one.")
     return number, unit

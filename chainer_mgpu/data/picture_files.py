@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from chainer_mgpu.data.files.depth import PixelRange, check_range
-from chainer_mgpu.data.files.images import VIDEOS, find_images, is_image, read_pixels
-from chainer_mgpu.data.files.walking import walk
+from chainer_mgpu.data.files.images import is_video, read_pixels
 from chainer_mgpu.errors import InputError
 
 Transform = Callable[[np.ndarray], np.ndarray]
@@ -57,22 +56,6 @@ class PictureFiles:
             return Picture(path, drawing, self._transform(pixels))
         except InputError as error:
             return Picture(path, drawing, str(error))
-
-
-def is_video(path: str | os.PathLike[str]) -> bool:
-    return os.path.splitext(path)[1].lower() in VIDEOS
-
-
-def find_pictures_and_videos(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """``find_images``, with the videos under the folders too."""
-    found: list[str] = []
-    for given in paths:
-        path = os.fspath(given)
-        inside = []
-        if os.path.isdir(path):
-            inside = [file for file in walk(path) if is_video(file) or is_image(file)]
-        found += map(os.path.normpath, inside or find_images([path]))
-    return list(dict.fromkeys(found))
 
 
 def mirrored_names(paths: Sequence[str]) -> list[Path]:

@@ -49,8 +49,11 @@ def review(train: Any, val: Any, size: Size | None, tile: int | None, problems: 
     with problems.collecting():
         if isinstance(train, BoxedPictures):
             _check_boxes(train, val, problems)
-        else:
-            _check_classes(train)
+        elif len(np.unique(train.labels)) < 2:
+            raise InputError(
+                f"The training split has one class to train on, "
+                f"{quote(train.label_names[train.labels[0]])}. Add a folder for another."
+            )
     if size is not None and isinstance(train, BoxedPictures):
         _note_small_objects(train, size, tile, problems)
     _note_flat_pictures(train, problems)
@@ -84,14 +87,6 @@ def _why_no_box(dataset: Any) -> str | None:
         f"the labels of its {len(dataset):,} picture(s), such as {printable(dataset.path(0))}, "
         "are empty or were skipped"
     )
-
-
-def _check_classes(train: Any) -> None:
-    if len(np.unique(train.labels)) < 2:
-        raise InputError(
-            f"The training split has one class to train on, "
-            f"{quote(train.label_names[train.labels[0]])}. Add a folder for another."
-        )
 
 
 def _note_small_objects(train: Any, size: Size, tile: int | None, problems: Problems) -> None:
@@ -141,7 +136,10 @@ def _paths(dataset: Any) -> list[str]:
 
 
 def _note_shared_pictures(train: list[str], val: list[str], problems: Problems) -> None:
-    same = _same_files(train, val)
+    same: dict[str, str] = {}  # a file of val, and one of train with its bytes
+    for first, *others in map(sorted, find_equal_files(train + val)):
+        if first < len(train):
+            same |= {val[i - len(train)]: train[first] for i in others if i >= len(train)}
     if same:
         copy, original = map(printable, min(same.items()))
         example = copy if copy == original else f"{copy}, which is {original}"
@@ -166,12 +164,3 @@ def _note_copies(train: Any, val: Any, problems: Problems) -> None:
 def _list_names(dataset: Any) -> list[Entry]:
     labels = getattr(dataset, "labels", [""] * len(dataset))
     return [Entry(os.path.basename(dataset.path(i)), str(labels[i])) for i in range(len(dataset))]
-
-
-def _same_files(train: list[str], val: list[str]) -> dict[str, str]:
-    """For each file of ``val`` that has one, a file of ``train`` with the same bytes."""
-    same: dict[str, str] = {}
-    for first, *others in map(sorted, find_equal_files(train + val)):
-        if first < len(train):
-            same |= {val[i - len(train)]: train[first] for i in others if i >= len(train)}
-    return same

@@ -35,12 +35,7 @@ from chainer_mgpu.experiment.extensions.settings import Settings
 from chainer_mgpu.experiment.flags import remembering, shared
 from chainer_mgpu.experiment.inventory import MOST_UNREADABLE, Inventory
 from chainer_mgpu.experiment.schedule import Schedule
-from chainer_mgpu.experiment.summary import (
-    describe_devices,
-    describe_early_stop,
-    describe_end,
-    describe_models,
-)
+from chainer_mgpu.experiment.summary import describe_devices
 from chainer_mgpu.parallel import StepTimes
 
 
@@ -331,7 +326,19 @@ class Run:
         self._log.finish(trainer)
         iteration = trainer.updater.iteration
         if self._models.is_out_of_patience and iteration < self._schedule.iteration:
-            tell(describe_early_stop(iteration, self._models.key))
+            tell(
+                f"\nStopped early at iteration {iteration}, as {self._models.key} no longer rises. "
+                "To go on, raise --patience."
+            )
         elif iteration > self._first_iteration:  # if not, the checkpointer has said so
-            tell(describe_end(iteration, self.args))
-        tell(describe_models(out, self._models.best_written))
+            length = "--iteration" if self.args.epoch is None else "--epoch"
+            tell(
+                f"\nFinished at iteration {iteration}. To go on, raise {length}. "
+                "To start afresh, pass another --out."
+            )
+        tell(f"The model is {out / outputs.MODEL}.")
+        if best := self._models.best_written:
+            tell(
+                f"The highest {best['key']} was {best['score']:.4g}, at iteration "
+                f"{best['iteration']}: {out / outputs.BEST_MODEL}."
+            )

@@ -1,16 +1,13 @@
-"""What a run says before its first step and after its last."""
+"""What a run says before its first step."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from chainer.backend import Device
 
 from chainer_mgpu._cuda.devices import describe
-from chainer_mgpu._results import outputs
 from chainer_mgpu.parallel.sharding import shard_sizes
 
 
@@ -38,28 +35,3 @@ def describe_devices(
     }
     batch = ", ".join([batch, *(name for name, is_on in options.items() if is_on)])
     return {"devices": names, "batch": batch}
-
-
-def describe_early_stop(iteration: int, key: str) -> str:
-    return (
-        f"\nStopped early at iteration {iteration}, as {key} no longer rises. "
-        "To go on, raise --patience."
-    )
-
-
-def describe_end(iteration: int, args: argparse.Namespace) -> str:
-    length = "--iteration" if args.epoch is None else "--epoch"
-    return (
-        f"\nFinished at iteration {iteration}. To go on, raise {length}. "
-        "To start afresh, pass another --out."
-    )
-
-
-def describe_models(out: Path, best: Mapping[str, Any] | None) -> str:
-    text = f"The model is {out / outputs.MODEL}."
-    if best is None:
-        return text
-    return (
-        f"{text}\nThe highest {best['key']} was {best['score']:.4g}, at iteration "
-        f"{best['iteration']}: {out / outputs.BEST_MODEL}."
-    )

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from chainer_mgpu._runtime.files import make_folder, rename, write_error, write_json
 from chainer_mgpu._runtime.messages import note
-from chainer_mgpu.data.files.images import is_drawing
-from chainer_mgpu.data.picture_files import is_video, name_drawings
+from chainer_mgpu.data.files.images import is_drawing, is_video
+from chainer_mgpu.data.picture_files import name_drawings
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.inference.videos import is_drawn_video
 

@@ -21,12 +21,8 @@ from chainer_mgpu._runtime.messages import printable
 from chainer_mgpu._scoring.sharing import fit_to_share
 from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
-from chainer_mgpu.data.picture_files import (
-    Picture,
-    find_pictures_and_videos,
-    is_video,
-    mirrored_names,
-)
+from chainer_mgpu.data.files.images import find_images, is_video
+from chainer_mgpu.data.picture_files import Picture, mirrored_names
 from chainer_mgpu.detection.drawing import Prediction, as_coco, draw, find_objects
 from chainer_mgpu.errors import InputError, MgpuError, RunError
 from chainer_mgpu.inference.batches import predict_files
@@ -80,7 +76,7 @@ def detect_files(
     """
     check_whole_number("every", every, 1)
     check_whole_number("batchsize", batchsize, 1)
-    files, out, names = find_pictures_and_videos(paths), Path(out), detector.label_names
+    files, out, names = find_images(paths, videos=True), Path(out), detector.label_names
     writer = None
     if labels is not None:
         folder = Path(labels_dir or out / "labels")
@@ -178,7 +174,7 @@ def classify_files(
     check_whole_number("top", top, 1)
     check_whole_number("every", every, 1)
     check_whole_number("batchsize", batchsize, 1)
-    files, listing = find_pictures_and_videos(paths), make_folder(out) / PREDICTIONS
+    files, listing = find_images(paths, videos=True), make_folder(out) / PREDICTIONS
 
     protect_other_predictions(listing.parent)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from chainer_mgpu._runtime.messages import quote
 from chainer_mgpu.data.detection import find_formats
-from chainer_mgpu.data.files.images import has_image_extension
+from chainer_mgpu.data.files.images import has_image_extension, is_video
 from chainer_mgpu.data.files.problems import Problems
 from chainer_mgpu.data.files.splits import is_generic
 from chainer_mgpu.data.files.tree import Tree, absolute, name_key
@@ -20,7 +20,7 @@ from chainer_mgpu.data.formats import yolo
 from chainer_mgpu.data.formats.names import is_names_file
 from chainer_mgpu.data.formats.readers import BOX_READERS
 from chainer_mgpu.data.formats.yolo_names import ClassNames, is_settings_file
-from chainer_mgpu.data.picture_files import is_video, mirrored_names
+from chainer_mgpu.data.picture_files import mirrored_names
 from chainer_mgpu.errors import InputError
 
 _DEEPEST = 3  # folders from the top of a data set to its labels, as in labels/train/monday

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from chainer_mgpu import InputError
-from chainer_mgpu.data.picture_files import find_pictures_and_videos
+from chainer_mgpu.data.files.images import find_images
 from chainer_mgpu.inference.videos import Video, writing_video
 from tests.data.files import told
 
@@ -59,7 +59,7 @@ def frames_of(path, every=1, pixel_range=None):
 )
 def test_every_frame_has_its_time(tmp_path, name, codec):
     write_video(tmp_path / name, codec, 20)
-    (path,) = find_pictures_and_videos([tmp_path])
+    (path,) = find_images([tmp_path], videos=True)
     assert [frame.seconds for frame in frames_of(path)] == [n / 25 for n in range(20)]
 
 

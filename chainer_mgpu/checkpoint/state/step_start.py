@@ -81,7 +81,8 @@ class StepStart:
         """Go back to the mark, if that can be done exactly. Returns whether it was."""
         if not self._is_possible or self._counts != self._count_updates():
             return False
-        if not self.has_same_weights() or not self._state.can_undo_attributes():
+        parts = self._state.members.of_forward  # the step may have changed these in place
+        if not self.has_same_weights() or not all(part.can_be_undone() for part in parts):
             return False
         if not all(map(_can_go_back, self._iterators, self._epochs)):
             return False

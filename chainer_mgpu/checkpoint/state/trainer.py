@@ -77,21 +77,10 @@ class TrainerState:
     def _replica_count(self) -> int:
         return len(getattr(self._replicas, "devices", [None]))
 
-    def _has_other_validation(self, extras: dict[str, Any]) -> bool:
-        for key, now in self._validation.items():  # earlier releases stored fewer of these
-            before = extras.get(key, now)
-            if len(before) == len(now) and before != now:
-                return True
-        return False
-
     def mark_initialized(self) -> None:
         for part in self.members.all():
             part.mark_initialized()
             self.randomness.own_generators += part.attributes.gpu_generators
-
-    def can_undo_attributes(self) -> bool:
-        """False if a failed step may have changed the user's objects in place."""
-        return all(part.can_be_undone() for part in self.members.of_forward)
 
     def _serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self.updater.serialize(serializer["updater"])
@@ -213,7 +202,9 @@ class TrainerState:
                     extras["parts"].pop(data_label(name), None)  # it is of other examples
                     notes += changes
             self.data_has_changed = bool(notes)
-            self.validation_has_changed = self._has_other_validation(extras)
+            for key, now in self._validation.items():  # earlier releases stored fewer of these
+                before = extras.get(key, now)
+                self.validation_has_changed |= len(before) == len(now) and before != now
             for name, optimizer in self.optimizers.items():
                 optimizer.check(extras["optimizers"][name])
             self.load_updater(saved, undo)

@@ -138,7 +138,7 @@ def read(path: Path) -> Saved:
                 f"{path} claims to hold {needed / 1e9:.0f} GB, more than this machine's memory. "
                 "It is damaged, or needs a larger machine."
             )
-        if not _is_checkpoint(archive, path):
+        if path.suffix != ".ckpt" and MANIFEST not in archive.namelist():
             return Saved(path, _read_npz(archive))
         manifest = _read_manifest(archive, path, lambda name: _read_array(archive, name))
         return Saved(path, manifest["values"], manifest["header"], manifest["extras"])
@@ -185,10 +185,6 @@ def _open(path: Path) -> Iterator[zipfile.ZipFile]:
             raise Damaged(
                 f"{path} is damaged, or is neither a checkpoint nor an .npz file ({cause})."
             ) from (None if is_bad_offset else error)
-
-
-def _is_checkpoint(archive: zipfile.ZipFile, path: Path) -> bool:
-    return path.suffix == ".ckpt" or MANIFEST in archive.namelist()
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

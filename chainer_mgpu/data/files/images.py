@@ -188,18 +188,24 @@ def is_image(path: str) -> bool:
     return True
 
 
+def is_video(path: str | os.PathLike[str]) -> bool:
+    return os.path.splitext(path)[1].lower() in VIDEOS
+
+
 def has_image_extension(path: str) -> bool:
     dot = path.rfind(".")  # opening a data set asks this often, and splitext is slow
     return dot > 0 and path[dot:].lower() in _extensions()
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Return the files among ``paths``, and the images anywhere under its folders, sorted."""
+def find_images(paths: Iterable[str | os.PathLike[str]], *, videos: bool = False) -> list[str]:
+    """Return the files among ``paths``, and the images and perhaps videos under its folders."""
     found: list[str] = []
     for path in [os.fspath(path) for path in paths]:
         if not os.path.exists(path):
             raise InputError(f"{printable(path)}: no such file or folder. Check the path.")
-        images = list(filter(is_image, walk(path))) if os.path.isdir(path) else [path]
+        images = [path]
+        if os.path.isdir(path):
+            images = [file for file in walk(path) if (videos and is_video(file)) or is_image(file)]
         if not images:
             raise InputError(f"{printable(path)}: holds no picture. Give a folder of pictures.")
         found += map(os.path.normpath, images)

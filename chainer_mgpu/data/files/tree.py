@@ -137,10 +137,10 @@ class Tree:
             return None
         return header
 
-    def head(self, path: str, size: int = 8192) -> str:
+    def head(self, path: str) -> str:
         """The ASCII of a file's start in lower case, which is enough to tell its format."""
         with reading(self.show(path)), open(path, "rb") as file:
-            start = file.read(size)
+            start = file.read(8192)
         if is_zeroed(start[-len(ZEROS) :]):  # it may fit no format, and so go unnoticed
             self.problems.error(str(zeroed_error(self.show(path))))
         return start.replace(b"\0", b"").decode("ascii", "ignore").lower()

@@ -37,7 +37,9 @@ def read(tree: Tree, files: list[str]) -> Labels:
             found = _records(tree, path, content, categories)
             # Roboflow adds the project's name as a category that is only the others' parent.
             parents = {_text(item.get("supercategory")) for item in content["categories"]}
-            parents -= {_text(c.get("name")) for c in content["categories"] if _is_own_parent(c)}
+            for item in content["categories"]:
+                if item.get("name") == item.get("supercategory"):
+                    parents.discard(_text(item.get("name")))
             parents -= {box.name for record in found for box in record.boxes}
             labels.names += [name for name in categories.values() if name not in parents]
             labels.records += found
@@ -160,10 +162,6 @@ def _tags(tree: Tree, path: str) -> frozenset[str]:
     if usual_split(name, anywhere=True):
         return split_tags(name, anywhere=True)
     return tree.tags(path) or (split_tags(name) if name != stem(path) else frozenset())
-
-
-def _is_own_parent(category: dict[str, Any]) -> bool:
-    return category.get("name") == category.get("supercategory")
 
 
 def _text(value: object) -> str:

@@ -194,4 +194,4 @@ def _beats(score: float, best: dict[str, Any] | None) -> bool:
 
 
 def _as_float(value: Any) -> float:
-    return float(chainer.as_array(value) if isinstance(value, chainer.Variable) else value)
+    return float(chainer.as_array(value))
