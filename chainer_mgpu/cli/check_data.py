@@ -147,14 +147,16 @@ def _input_size(args: argparse.Namespace, train: Any) -> str:
 
 def _draw(found: Summary, counts: dict[str, np.ndarray], out: Path) -> None:
     paths = [out / "samples.jpg", out / "classes.png"]
-    if paths[0].exists() and not is_drawing(str(paths[0])):
-        raise InputError(f"{paths[0]} would be replaced by a drawing. Pass another --out.")
+    if found.bboxes and any(map(len, found.classes.values())):
+        paths.append(out / "box-sizes.png")
+    taken = [path for path in paths if path.is_file()]
+    if taken and not is_drawing(str(paths[0])):  # only that one carries our mark
+        raise InputError(f"{taken[0]} would be replaced by a drawing. Pass another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         charts.draw_samples(found, paths[0])
         charts.draw_class_balance(found, counts, paths[1])
-        if found.bboxes and any(map(len, found.classes.values())):
-            paths.append(out / "box-sizes.png")
+        if len(paths) > 2:
             charts.draw_box_sizes(found, paths[2])
     except (OSError, RunError) as error:
         cause = getattr(error.__cause__ or error, "strerror", None) or error

@@ -13,6 +13,14 @@ def check(capsys, data, out):
     return code, capsys.readouterr().out
 
 
+def test_a_users_picture_with_the_name_of_a_chart_is_kept(tmp_path, capsys):
+    write_voc(tmp_path / "data", tmp_path / "data")
+    own = write(tmp_path / "out/classes.png", b"mine")
+    code, out = check(capsys, tmp_path / "data", tmp_path / "out")
+    assert (code, own.read_bytes()) == (2, b"mine")
+    assert "classes.png would be replaced" in out
+
+
 def test_every_problem_is_listed_with_its_file(tmp_path, capsys):
     data = tmp_path / "data"
     odd = {"flat": [("$\\x{$\x9b", 1, 1, 1, 9)] * 12, "cut": SCENES["a"], "broken": [], "lost": []}
