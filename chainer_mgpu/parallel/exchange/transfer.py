@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,9 +39,6 @@ extern "C" __global__ void move_bucket(const Table table, Word* flat, int into_f
   }
 }
 """
-
-
-is_dense = operator.attrgetter("_c_contiguous")  # of a CuPy array, whose ``flags`` are slow
 
 
 class Download(NamedTuple):
@@ -180,7 +176,7 @@ def gather(
 
 def scatter(bucket: Bucket, flat: Array, arrays: Sequence[Array]) -> None:
     """Copy ``flat`` into ``arrays``, which lie on its device."""
-    if isinstance(flat, cuda.ndarray) and all(map(is_dense, arrays)):
+    if isinstance(flat, cuda.ndarray) and all(array._c_contiguous for array in arrays):
         _launch(bucket, arrays, flat, into_flat=False)
     else:
         for array, view in zip(arrays, bucket.views(flat), strict=True):

@@ -77,7 +77,7 @@ class _FusedParameters:
         transfer.scatter(bucket, stand_in.array, [member._data[0] for member in self._members])
         # The gradients go back too, as the hooks left them. One kernel is quicker than the views.
         gradients = [member._grad for member in self._members]
-        if isinstance(stand_in.grad, cuda.ndarray) and all(map(transfer.is_dense, gradients)):
+        if all(isinstance(g, cuda.ndarray) and g._c_contiguous for g in gradients):
             transfer.scatter(bucket, stand_in.grad, gradients)
         else:
             gradients = bucket.views(stand_in.grad)
