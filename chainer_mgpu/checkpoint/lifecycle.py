@@ -207,6 +207,8 @@ class Lifecycle:
         )
         self.save_is_due = self._is_last_save_stale = False
 
+        if vote.signal:
+            state.end_prefetch()
         if saver is not None:
             is_last = vote.finished or bool(vote.signal)
             is_due = vote.save or vote.best is not None or (is_last and has_stepped)

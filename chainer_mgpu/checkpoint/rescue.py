@@ -89,6 +89,7 @@ class Rescue:
         if not is_whole:
             note("The step that failed cannot be taken back, so the last checkpoint stands.")
             return
+        state.end_prefetch()
         self._saver.save(state, stop_state, False, None, unfinished)
         self._saver.flush()
         self.has_saved = True

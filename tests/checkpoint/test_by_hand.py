@@ -13,7 +13,7 @@ import chainer_mgpu as mgpu
 from chainer_mgpu._runtime.stop_signals import all_signals
 
 from .scripts import Script, assert_same, checkpointer_of, optimizer_of, outcome
-from .test_exact import CASES, SHIFTS, draws_nothing, mixed_precision
+from .test_exact import CASES, SHIFTS, draws_nothing, mixed_precision, prefetching
 
 RATE = {"script_wins": ["lr"]}
 
@@ -107,6 +107,19 @@ def test_a_stock_iterator_that_prefetches_runs_on(tmp_path, case):
     trainer = interrupted(CASES[case], tmp_path)
     trainer.run()
     assert_same(trainer, CASES[case].run_without_checkpointer(tmp_path))
+
+
+def test_an_order_that_is_drawn_after_the_last_save_is_no_edit(tmp_path):
+    class PrefetchesOn(chainer.iterators.MultiprocessIterator):
+        def finalize(self):
+            for _ in range(12 if self._comm and self._prefetch_loop.thread else 0):
+                self._comm.get()
+            super().finalize()
+
+    script = CASES["MultiprocessIterator"].but(iterator=prefetching(PrefetchesOn, True))
+    trainer = interrupted(script, tmp_path)
+    trainer.run()
+    assert_same(trainer, script.run_without_checkpointer(tmp_path))
 
 
 def test_state_that_is_still_in_memory_refuses_nothing(tmp_path):

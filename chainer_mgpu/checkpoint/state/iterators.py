@@ -60,6 +60,12 @@ class IteratorState:
         with getattr(getattr(self.iterator, "_comm", None), "drawing", contextlib.nullcontext()):
             yield
 
+    def end_prefetch(self) -> None:
+        """An order drawn after the last save would pass for an edit of the sampler by hand."""
+        if isinstance(self.iterator, MultiprocessIterator) and self.iterator._prefetch_loop:
+            with self.held_still():
+                self.iterator._prefetch_loop.repeat = False
+
     def _size(self) -> int | None:
         dataset = getattr(self.iterator, "dataset", None)
         return len(dataset) if hasattr(dataset, "__len__") else None  # type: ignore[arg-type]

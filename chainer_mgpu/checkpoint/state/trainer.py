@@ -88,6 +88,11 @@ class TrainerState:
             self._extra.optimizer.serialize(serializer[self._extra.prefix])
             self._extra.model.serialize(serializer[self._extra.model_prefix])
 
+    def end_prefetch(self) -> None:
+        """Call before the save after which the run stops early."""
+        for iterator in self.iterators.values():
+            iterator.end_prefetch()
+
     def capture(self, stop_trigger: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copy everything, given the stop trigger's state from before it was last asked."""
         recorder = Recorder()
