@@ -46,7 +46,8 @@ ROWS = {
         "divisors epochs failures model sharding",
     ],
     "chainer_mgpu.data": [
-        "classification detection history json_lines picture_files prefetch readiness selection",
+        "readiness",
+        "classification detection history json_lines picture_files prefetch selection",
         "base formats line_index",
         "files",
     ],

@@ -88,7 +88,7 @@ def test_predict_never_draws_over_its_input(data, result, capsys):
 
 
 def test_fine_tuning_lists_the_reset_layers(result, tmp_path, capsys):
-    write_shapes(tmp_path / "data", 4, 1)
+    write_shapes(tmp_path / "data", 25, 1)  # the first 24 were trained on, so cannot validate
     train(
         tmp_path / "data", tmp_path / "out", "--pretrained", result, "--iteration", 1, "-d", "cpu"
     )

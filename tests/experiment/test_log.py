@@ -185,7 +185,7 @@ def test_compare_shows_devices_as_they_are_typed(pictures, tmp_path, capsys):
     capsys.readouterr()
     assert cli.main(["compare", str(runs)]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[-1] for line in lines] == ["--devices", "cpu", "0,1"]
+    assert [line.split()[-1] for line in lines] == ["--devices", "cpu,cpu", "0,1"]
 
 
 def test_compare_names_a_folder_with_no_run(tmp_path, capsys):

@@ -6,10 +6,11 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
-from chainer_mgpu import Classifier, Detector, InputError, cli
+from chainer_mgpu import Classifier, Detector, InputError, cli, detection
 from tests.classification.pictures import write_red_and_blue
 from tests.experiment.scripts import call_script, read_json
 
@@ -53,13 +54,28 @@ def test_the_manuals_onnx_calls_give_the_detectors_results(
     large = np.tile(page["image"], (2, 3, 1))
     edit_settings(ssd, tile=tile)
     expected = Detector.load(ssd, device="cpu").predict(large, 0.3)
-    boxes, scores, labels = page["detect_in_windows"](page["session"], large, tile, 0.3)
+    boxes, scores, labels = page["detect_in_windows"](page["session"], large, tile, 0.3, 0.45)
     assert len(expected) >= 6
     np.testing.assert_allclose(np.sort(scores), np.sort(expected.score), atol=1e-4)
     for xyxy, label in zip(expected.xyxy, expected.label, strict=True):
         # The file clips a box to its window, and Detector only to the picture.
         assert np.abs(boxes[labels == label] - xyxy).max(axis=1).min() < 0.1 * tile
-    assert page["detect_in_windows"](page["session"], large, tile, 1)[0].shape == (0, 4)
+    assert page["detect_in_windows"](page["session"], large, tile, 1, 0.45)[0].shape == (0, 4)
+
+    np.random.seed(0)
+    model = detection.build_model("fpn-resnet18", 3, "96x64")
+    detector = Detector(
+        model, {"label_names": list("abc"), "size": "96x64"}, tmp_path / "model.npz"
+    )
+    detector.export_onnx("fpn.onnx", network_only=True)
+    expected = detector.predict("photo.jpg", score_thresh=0.005)
+    net, facts = cv2.dnn.readNetFromONNX("fpn.onnx"), read_json(tmp_path / "fpn.onnx.json")
+    xywh, scores = page["decode_fpn"](net, facts, page["image"], np.array([96, 64]), page["extent"])
+    xyxy = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:])).clip(0, np.tile(page["extent"], 2))
+    assert len(expected) > 3
+    for box, label, score in zip(expected.xyxy, expected.label, expected.score, strict=True):
+        is_same_box = np.abs(xyxy - box).max(axis=1) < 0.05
+        assert np.abs(scores[is_same_box, label] - score).min() < 1e-5
 
 
 @pytest.mark.parametrize("devices", ["cpu", pytest.param("0,1", marks=pytest.mark.gpu(2))])

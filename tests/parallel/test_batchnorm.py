@@ -82,8 +82,8 @@ def test_what_cannot_be_synchronised_keeps_its_own_statistics(model, devices):
 
 
 @pytest.mark.parametrize("devices", TWO)
-def test_statistics_of_one_value_move_the_step_to_one_device(devices, tmp_path):
-    case = Case(lambda: Normalising(F.forget), batch_size=3, way="one device")
+def test_statistics_of_one_value_are_taken_on_the_whole_batch(devices, tmp_path):
+    case = Case(lambda: Normalising(F.forget), batch_size=3, way="divided network")
     assert_equals_stock(case, devices, tmp_path)
 
 

@@ -91,7 +91,7 @@ def test_what_forward_writes_in_place_is_no_edit(devices):
         with replicas.devices[0].create_context():
             model.n_seen = model.xp.zeros((), np.int32)
         for _ in range(3):
-            replicas.backward(labelled(4))
+            replicas.backward(labelled(4), shard_weight=len)
         assert replicas.map(n_seen, range(4)) == [9, 3]
 
 

@@ -65,7 +65,7 @@ def test_scores_that_are_no_mean_are_chainers_own(has_r2, devices, capsys):
         assert evaluator() == pytest.approx(expected, 1e-4)
     said = capsys.readouterr().err
     if has_r2 and "," in devices:
-        assert said.count('on one device, since the reported value "main/r2" is no sum') == 1
+        assert said.count('on the first, since the reported value "main/r2" is no sum') == 1
     else:
         assert said == ""
 

@@ -133,7 +133,8 @@ def test_a_later_function_with_effects_brings_threads_back(started, capsys):
         SEEN.clear()
         replicas.map(remember, range(4))
     assert (sorted(SEEN), len(started)) == ([0, 1, 2, 3], 1)
-    assert 'edits SEEN. Change that, or pass workers="process"' in capsys.readouterr().err
+    advice = 'edits SEEN. Change that or, if it does no harm, pass workers="process"'
+    assert advice in capsys.readouterr().err
 
 
 OPTIONS = types.SimpleNamespace(test=1.0)
