@@ -30,6 +30,7 @@ _EDITS = {
     f"wscale is not supported|{_KEYWORD} 'wscale'": (
         "Write initialW=chainer.initializers.LeCunNormal(s ** 0.5) for wscale=s."
     ),
+    f"_get_initializer.*{_KEYWORD} 'scale'": "Delete scale=, and give the initializer that scale.",
     rf"(?:Linear|Convolution2D)\..*{_KEYWORD} 'bias'|argument\(s\) 'bias'": (
         "Write initial_bias= for bias=."
     ),

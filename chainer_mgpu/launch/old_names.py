@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections.abc
 import contextlib
 import importlib
+import inspect
 import multiprocessing
 import multiprocessing.spawn
 import sys
@@ -46,9 +47,22 @@ def restore() -> None:
     _add(Image, {"ANTIALIAS": Image.Resampling.LANCZOS})
     for load in (yaml.load, yaml.load_all):
         load.__defaults__ = (yaml.FullLoader,)
-    importlib.import_module("chainer")  # it imports CuPy, if this process may have that
+    chainer = importlib.import_module("chainer")  # it imports CuPy, if this process may have that
+    _restore_function_classes(chainer)
     if cupy := sys.modules.get("cupy"):
         _restore_cupy(cupy)
+
+
+def _restore_function_classes(chainer: Any) -> None:
+    """Before Chainer 5, ``F.AveragePooling2D`` and the like stood beside their functions."""
+    classes: dict[str, type] = {}
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("chainer.functions."):
+            classes.update(inspect.getmembers(module, inspect.isclass))
+    for name, kind in classes.items():
+        is_function = issubclass(kind, chainer.Function | chainer.FunctionNode)
+        if is_function and not hasattr(chainer.links, name):  # Chainer 1 meant the link by that
+            _add(chainer.functions, {name: kind})
 
 
 def _restore_cupy(cupy: Any) -> None:

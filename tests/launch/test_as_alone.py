@@ -114,10 +114,12 @@ def test_a_data_set_that_lies_on_the_first_card(tmp_path):
 
 OLD_NAMES = """
 import collections, time
-import numpy as np, yaml
+import chainer.functions as F, numpy as np, yaml
 from PIL import Image
 assert issubclass(list, collections.Iterable) and time.clock() > 0 and Image.ANTIALIAS == 1
 assert yaml.load("a: 1") == {"a": 1}
+assert F.AveragePooling2D(2).apply((np.ones((1, 1, 2, 2), "f"),))[0].size == 1
+assert not hasattr(F, "BatchNormalization")
 
 def load(example):
     return example[0] * np.float(2), example[1]
@@ -179,6 +181,7 @@ CHAINER_1 = {
     "L.Convolution2D(1, 1, 1, use_cudnn=False)": "Delete use_cudnn=",
     "L.Linear(2, 2, wscale=2)": "LeCunNormal",
     "L.Convolution2D(1, 1, 1, wscale=2)": "LeCunNormal",
+    "chainer.initializers._get_initializer(None, scale=2)": "Delete scale=",
     "L.Linear(2, 2, bias=1)": "initial_bias",
     "L.Convolution2D(1, 1, 1, bias=1)": "initial_bias",
     "chainer.training.make_extension(invoke_before_training=True)": "call_before_training",
