@@ -16,6 +16,7 @@ from chainer_mgpu._runtime.serializing import optional
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import Stock, around, override
 from chainer_mgpu.launch.randomness import current_seed
+from chainer_mgpu.launch.updaters import ParallelUpdater
 from chainer_mgpu.parallel.divided import interception
 from chainer_mgpu.parallel.divided.divider import Divider
 from chainer_mgpu.parallel.options import Options
@@ -32,7 +33,12 @@ def install(context: Context) -> None:
     def init(stock: Stock, trainer: training.Trainer, *args: Any, **kwargs: Any) -> None:
         stock(trainer, *args, **kwargs)
         updater = trainer.updater
-        if len(context.devices) > 1 and not hasattr(updater, "replicas"):
+        if hasattr(updater, "replicas"):
+            return
+        if isinstance(updater, ParallelUpdater) and len(updater._models) > 1:
+            name = type(updater).__name__
+            context.tell(f"{name} stays, as its update_core divides the step itself.")
+        elif len(context.devices) > 1:
             _adopt(updater, context)
 
     @around(training.Trainer, "run")

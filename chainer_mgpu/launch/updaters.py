@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +22,8 @@ from chainer_mgpu.launch.placement import copies_following
 from chainer_mgpu.parallel import ParallelUpdater as OurUpdater
 from chainer_mgpu.parallel.updater import only_main
 
-_Stock = chainer.training.updaters.StandardUpdater
+_StockStandard = chainer.training.updaters.StandardUpdater
+_StockParallel = chainer.training.updaters.ParallelUpdater
 _USE_STANDARD = "Derive it from StandardUpdater, and write it for one device."
 
 
@@ -33,7 +36,7 @@ class _Updater(OurUpdater):
     """Ours, on the devices of the command line. It takes our keywords too."""
 
     def _has_own_core(self) -> bool:
-        return type(self).update_core not in (OurUpdater.update_core, StandardUpdater.update_core)
+        return type(self).update_core not in (OurUpdater.update_core, _StockOrOurs.update_core)
 
     def _start(self, stock_name: str, iterator: Any, optimizer: Any, **options: Any) -> None:
         context = _context()
@@ -77,22 +80,34 @@ class _Updater(OurUpdater):
 
 
 def _stock_or_ours(name: str) -> Any:
-    def method(self: StandardUpdater, *args: Any) -> Any:
-        kind = OurUpdater if "replicas" in vars(self) else _Stock
+    def method(self: _StockOrOurs, *args: Any) -> Any:
+        kind = OurUpdater if "replicas" in vars(self) else self._stock
         return getattr(kind, name)(self, *args)
 
     return method
 
 
-class StandardUpdater(_Updater):
-    """It stays Chainer's for a step of the script's own, and under ChainerMN."""
+class _StockOrOurs(_Updater):
+    """It stays Chainer's, ``_stock``, for a step of the script's own."""
 
+    _stock: Any
     _epochs = None
     connect_trainer = _stock_or_ours("connect_trainer")
     update = _stock_or_ours("update")
     update_core = _stock_or_ours("update_core")
     serialize = _stock_or_ours("serialize")
     finalize = _stock_or_ours("finalize")
+
+
+class StandardUpdater(_StockOrOurs):
+    """It also stays Chainer's under ChainerMN."""
+
+    _stock = _StockStandard
+
+    @functools.cached_property
+    def device(self) -> Any:
+        """A subclass may assign it, as before Chainer 7."""
+        return self._device
 
     def __init__(
         self,
@@ -125,7 +140,7 @@ class StandardUpdater(_Updater):
     def _start_stock(self, iterator: Any, optimizer: Any, device: Any, **options: Any) -> None:
         """The script's flags may have asked for the CPU."""
         context = _context()
-        _Stock.__init__(self, iterator, optimizer, device=device, **options)
+        _StockStandard.__init__(self, iterator, optimizer, device=device, **options)
         targets = [own.target for own in self.get_all_optimizers().values()]
         first = context.devices_from(targets[0].device if targets else None)[0]
         self._device = first
@@ -140,8 +155,10 @@ class StandardUpdater(_Updater):
         return self._iterators["main"].next()  # any others are for the script's extensions
 
 
-class ParallelUpdater(_Updater):
-    _unsaved_attributes = (*OurUpdater._unsaved_attributes, "_copies")  # type: ignore[assignment]
+class ParallelUpdater(_StockOrOurs):
+    _stock = _StockParallel
+    _copies: Sequence[chainer.Link] = ()
+    _unsaved_attributes = ("_copies", "_devices")  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -160,6 +177,10 @@ class ParallelUpdater(_Updater):
             raise InputError("ParallelUpdater needs models or devices.")
         options.update(converter=converter, loss_func=loss_func, loss_scale=loss_scale)
         options.update(auto_new_epoch=auto_new_epoch)
+        if self._has_own_core():
+            _StockStandard.__init__(self, iterator, optimizer, **options)
+            self._place_models(models, devices)
+            return
         self._start_summing("ParallelUpdater", iterator, optimizer, len(named), **options)
         target = self.get_optimizer("main").target
         self._copies = [model for model in (models or {}).values() if model is not target]
@@ -168,6 +189,18 @@ class ParallelUpdater(_Updater):
         super().update()
         for model in self._copies:  # as in Chainer, where the script's extensions may read them
             model.copyparams(self.get_optimizer("main").target, copy_persistent=False)
+
+    def _place_models(self, models: Any, devices: Any) -> None:
+        """Under the names by which an ``update_core`` finds them in Chainer."""
+        target = self.get_optimizer("main").target
+        if models is None:
+            models = {"main": target}
+            for name in devices:
+                if name != "main":
+                    models[name] = copy.deepcopy(target)
+            for name, model in models.items():
+                model.to_device(devices[name])
+        self._models, self._devices = models, devices
 
 
 class MultiprocessParallelUpdater(_Updater):

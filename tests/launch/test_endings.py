@@ -103,7 +103,7 @@ ATTEMPTS = """
     import chainermn
     from chainer_mgpu import InputError
 
-    class MyParallel(training.ParallelUpdater):
+    class MyParallel(training.updaters.MultiprocessParallelUpdater):
         def update_core(self): pass
 
     batches = SerialIterator(POINTS, 4)
@@ -119,9 +119,7 @@ ATTEMPTS = """
 
 
 def test_a_script_that_needs_another_start_or_base_class_is_told(tmp_path):
-    attempts = (
-        "chainermn.create_communicator, lambda: MyParallel(batches, optimizer, devices={'main': 0})"
-    )
+    attempts = "chainermn.create_communicator, lambda: MyParallel([batches], optimizer)"
     for_chainermn, for_updater = run_body(tmp_path, ATTEMPTS.format(attempts)).stdout.splitlines()
     assert for_chainermn.endswith("run --per-device`.")
     assert "Derive it from StandardUpdater" in for_updater

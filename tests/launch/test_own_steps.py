@@ -52,6 +52,29 @@ KINDS = {
 
     training.Trainer(Mine(batches, optimizer), (6, "iteration"), sys.argv[1]).run()
 """,
+    "own attributes": """
+    class Mine(training.StandardUpdater):
+        def __init__(self):
+            self._iterators, self._optimizers = {"main": batches}, {"main": optimizer}
+            self.iteration = 0
+            if sys.argv[1] == "ours":  # as before Chainer 7
+                self.device = int(sys.argv[2])
+
+        def update_core(self):
+            assert sys.argv[1] == "alone" or self.device >= -1
+            step()
+
+    training.Trainer(Mine(), (6, "iteration"), sys.argv[1]).run()
+""",
+    "ParallelUpdater on one device": """
+    class Mine(training.ParallelUpdater):
+        def update_core(self):
+            assert self._models == {"main": model}
+            step()
+
+    updater = Mine(batches, optimizer, devices={"main": device})
+    training.Trainer(updater, (6, "iteration"), sys.argv[1]).run()
+""",
     "updater": """
     class Mine(training.Updater):
         iteration = epoch = epoch_detail = 0

@@ -1,5 +1,7 @@
 """Under ``run``, Chainer's two parallel updaters take the steps that they take in Chainer."""
 
+import sys
+
 import chainer
 import chainer.links as L
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from chainer import training
 from chainer.iterators import SerialIterator
 
-from tests.launch.commands import run_body
+from tests.launch.commands import RUN, run_body, start, write_script
 
 POINTS = [(np.float32([i % 3, i % 5]) / 4, np.int32(i % 2)) for i in range(12)]
 SCRIPT = """
@@ -117,3 +119,57 @@ def test_each_keeps_its_own_maths(devices, tmp_path):
     assert f"split {np.random.RandomState(0).permutation(50)[:9].tolist()}" in result.stdout
     assert f"own seed {np.random.RandomState(7).permutation(50)[:10].tolist()}" in result.stdout
     assert "2 seeds" in result.stdout
+
+
+OWN_CORE = """
+    import signal
+
+    class Mine(training.ParallelUpdater):
+        def update_core(self):
+            if self.iteration == 2 and os.path.exists("stop"):
+                os.remove("stop")
+                signal.raise_signal(signal.SIGINT)
+            super().update_core()
+            for copy in self._models.values():
+                with chainer.using_device(copy.device):
+                    copy.predictor.W.array *= 0.9
+
+    def between_waits(copy):  # Chainer's copies between cards wait for neither
+        def method(link, other):
+            cards = [own.device.device for own in (link, other) if own.xp is not np]
+            for card in cards:
+                card.synchronize()
+            copy(link, other)
+            for card in cards:
+                card.synchronize()
+        return method
+
+    class Model(L.Classifier):
+        addgrads = between_waits(L.Classifier.addgrads)
+        copyparams = between_waits(L.Classifier.copyparams)
+
+    model = Model(L.Linear(2, 2, initialW=np.float32([[1, 2], [3, 5]]) / 4))
+    optimizer = chainer.optimizers.MomentumSGD(0.5).setup(model)
+    devices = {"main": int(sys.argv[2]), "second": int(sys.argv[3])}
+    updater = Mine(SerialIterator(POINTS, 5, shuffle=False), optimizer, devices=devices)
+    trainer = training.Trainer(updater, (6, "iteration"), sys.argv[1])
+    trainer.run()
+    assert "second/loss" in trainer.observation
+    print(*(own.device for own in updater._models.values()))
+    np.save(sys.argv[1], chainer.cuda.to_cpu(model.predictor.W.array))
+"""
+
+
+@pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("0,1", marks=pytest.mark.gpu(2))])
+def test_a_parallel_updater_with_its_own_core_keeps_its_step_and_resumes(devices, tmp_path):
+    script = write_script(tmp_path, OWN_CORE)
+    start([sys.executable, script, "alone", -1, -1], tmp_path)
+    command = [*RUN, "--devices", devices, script, "ours", 0, 1]
+    (tmp_path / "stop").touch()
+    start(command, tmp_path, exit_code=130)
+    result = start(command, tmp_path)
+    assert "at iteration 3" in result.stderr
+    assert "Mine stays, as its update_core divides the step itself." in result.stderr
+    assert result.stdout == ("@cupy:0 @cupy:1\n" if devices == "0,1" else "@numpy @numpy\n")
+    expected, found = np.load(tmp_path / "alone.npy"), np.load(tmp_path / "ours.npy")
+    np.testing.assert_allclose(found, expected, atol=1e-6)
