@@ -66,6 +66,9 @@ class _Updater(OurUpdater):
     ) -> None:
         """Stock code adds the gradients of the script's ``n_devices``, however many we have."""
         context = _context()
+        if n_devices == 1:  # nothing is added, so this is one device's step, for any loss
+            self._start(stock_name, iterator, optimizer, **options)
+            return
         if n_devices == len(context.devices):
             options.setdefault("reduction", "sum")
         else:  # each device's loss counts as in the script, however it is divided

@@ -121,6 +121,33 @@ def test_each_keeps_its_own_maths(devices, tmp_path):
     assert "2 seeds" in result.stdout
 
 
+ON_ONE_DEVICE = """
+    initial = np.float32([[1, 2], [3, 5]]) / 4
+    network = chainer.Sequential(L.Linear(2, 2, initialW=initial), L.BatchNormalization(2))
+    model = L.Classifier(
+        network, lambda y, t: F.sum(F.softmax_cross_entropy(y, t, reduce="no"))
+    )
+    optimizer = chainer.optimizers.MomentumSGD(0.1).setup(model)
+    batches = SerialIterator(POINTS, 6, shuffle=False)
+    if sys.argv[2] == "multiprocess":
+        updater = training.updaters.MultiprocessParallelUpdater([batches], optimizer, devices=[0])
+    else:
+        updater = training.ParallelUpdater(batches, optimizer, devices={"main": -1})
+    training.Trainer(updater, (4, "iteration"), sys.argv[1]).run()
+    np.save(sys.argv[1], [*network[0].W.array, network[1].avg_var])
+"""
+
+
+@pytest.mark.parametrize("kind", ["parallel", "multiprocess"])
+def test_a_script_for_one_device_keeps_its_summed_loss_and_batchnorm(kind, tmp_path):
+    script = write_script(tmp_path, ON_ONE_DEVICE)
+    start([sys.executable, script, "alone", "parallel"], tmp_path)
+    result = start([*RUN, "--devices", "cpu,cpu", script, "ours", kind], tmp_path)
+    assert "divided between 2 devices" in result.stderr
+    expected, found = np.load(tmp_path / "alone.npy"), np.load(tmp_path / "ours.npy")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 OWN_CORE = """
     import signal
 
