@@ -77,7 +77,7 @@ def pickled_checksum(obj: Any, what: str) -> int:
 
 
 class Pickler(cloudpickle.Pickler):
-    """cloudpickle's, with file names for tracebacks, and right for subclasses of ``Link``."""
+    """cloudpickle's, with file names for tracebacks, and right for links and CuPy's arrays."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
@@ -85,6 +85,9 @@ class Pickler(cloudpickle.Pickler):
         link = getattr(sys.modules.get("chainer"), "Link", None)
         if link is not None and obj is type(link):  # made at run time, so it would be copied
             return type, (link,)
+        cuda = sys.modules.get("chainer.backends.cuda")
+        if cuda is not None and isinstance(obj, cuda.ndarray):  # or it lands on the current card
+            return cuda.to_gpu, (cuda.to_cpu(obj), obj.device.id)
         return super().reducer_override(obj)
 
 

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -100,6 +102,14 @@ def test_a_worker_ignores_ctrl_c():
 def test_what_cannot_be_pickled_is_named():
     with pytest.raises(InputError, match=r"Cannot send the model .*lock"):
         dumps(threading.Lock(), "the model")
+
+
+@pytest.mark.gpu(2)
+def test_a_cupy_array_arrives_on_its_own_card():
+    from chainer.backends import cuda
+
+    array = pickle.loads(dumps(cuda.to_gpu(np.arange(3), 1), "an array"))
+    assert (array.device.id, array.get().tolist()) == (1, [0, 1, 2])
 
 
 def test_a_busy_worker_ends_with_its_killed_parent(tmp_path):
