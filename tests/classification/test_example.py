@@ -92,10 +92,8 @@ def test_train_resume_eval_and_predict_on_two_gpus(tmp_path, flags):
     assert metrics["loss"] == pytest.approx(log[-1]["validation/main/loss"], rel=0.02)
     assert call_script("classifier/predict.py", out, data / "val", *on_gpus) == 0
     rows = read_json(out / "predictions/predictions.json")
-    wrong = {
-        row["path"] for row in rows if f"val/{row['class']}" not in row["path"].replace("\\", "/")
-    }
-    assert wrong == {mistake["path"] for mistake in metrics["mistakes"]}
+    wrong = {row["path"] for row in rows if not row["path"].startswith(row["class"])}
+    assert wrong == {mistake["path"].removeprefix("val/") for mistake in metrics["mistakes"]}
 
 
 def test_imagenet_weights_for_an_own_network_are_refused_with_advice_that_works():

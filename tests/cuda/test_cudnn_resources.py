@@ -72,6 +72,8 @@ def test_two_replicas_on_one_card_both_use_cudnn_with_their_own_handles(launches
     with pytest.warns(mgpu.MgpuWarning, match="share"):
         updater = make_updater(L.Classifier(net), "0,0", pictures(8, 6), check=False)
     updater.update()
+    launches.clear()  # with the probe's
+    updater.update()
     updater.finalize()
     assert len(launches) == len({launch["handle"] for launch in launches}) == 2
 

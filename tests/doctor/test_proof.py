@@ -113,13 +113,12 @@ def test_buckets_leave_on_a_side_stream_while_backward_runs(monkeypatch):
     download, backward = transfer.download, network._Delay.backward
 
     def note_download(flat, host=None):
-        is_on_the_side = flat.device.id == 0 and cuda.cupy.cuda.get_current_stream().ptr != 0
-        if is_on_the_side and events:  # those before backward are the weights'
+        if flat.device.id == 1 and cuda.cupy.cuda.get_current_stream().ptr != 0:
             events.append("bucket")
         return download(flat, host)
 
     def note_layer(node, indexes, gradients):
-        if gradients[0].array.device.id == 0:
+        if gradients[0].array.device.id == 1:
             events.append("layer")
         return backward(node, indexes, gradients)
 

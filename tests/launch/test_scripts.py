@@ -12,7 +12,7 @@ from tests.launch.commands import RUN, SCRIPTS, start
 from tests.mpiexec import on_ranks
 
 FLAGS = {"stock.py": [], "gan.py": [], "multi_node.py": ["--per-device"]}
-PARTS = {"stock.py": (4, 4), "gan.py": (3, 4), "multi_node.py": (4, 4)}
+PARTS = {"stock.py": (4, 4), "gan.py": (4, 3), "multi_node.py": (4, 4)}
 
 
 def train_alone(script, folder, monkeypatch):

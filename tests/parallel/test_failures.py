@@ -324,6 +324,6 @@ def test_a_cudnn_failure_names_the_card_and_gives_advice():
                 cuda_on_cpu.fail_launch(1)
             return F.sum(self.conv(x))
 
-    replicas = mgpu.Replicas(Convolving(), "0,1")
+    replicas = mgpu.Replicas(Convolving(), "0,1", check=False)
     with pytest.raises(mgpu.RunError, match=r"(?s)GPU 1.*EXECUTION_FAILED.*CHAINER_CUDNN=0"):
-        replicas.backward([np.ones((1, 2, 2), np.float32)] * 2)
+        replicas.backward([np.ones((1, 2, 2), np.float32)] * 2, shard_weight=len)
