@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from typing import Any
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.parallel.batch import Batch, Factor
 from chainer_mgpu.parallel.failures import NotExact, UnequalReport, WritesWeights
-from chainer_mgpu.parallel.probe import Probe
+from chainer_mgpu.parallel.probe import Finding, Probe
+from chainer_mgpu.parallel.probe_labels import find_contrasts
 from chainer_mgpu.parallel.replica.job import Job
 from chainer_mgpu.parallel.replica.reports import Report, whole_loss
 from chainer_mgpu.parallel.replica.terms import LOSS, Lead
@@ -56,6 +58,7 @@ class DividedLoss:
         self.start = BY_EXAMPLES
         self.has_probed = False
         self._seen: set[str] = set()  # the traits that have been probed
+        self._uniform: list[str] | None = None  # the columns of labels that have had one value
         self._settings: int | None = None  # the last digest of the model's numbers
         self._n_changes = 0  # of that
         self._edits_examples = False
@@ -68,6 +71,8 @@ class DividedLoss:
         is_divided = len(batch.sizes) > 1
         if is_divided and not self.has_probed:
             self.probe(batch, batch.sizes, make_probe)
+        if is_divided:
+            self._probe_labels(batch, make_probe)
         batch.copies_examples = self._edits_examples
         if is_divided and job.reads_loss:
             job, batch.factor = self._planned(job, batch.loss.scale or 1.0)
@@ -103,20 +108,11 @@ class DividedLoss:
         is_settled: Callable[[], bool] | None = None,
     ) -> None:
         """Probe samples until ``is_settled``, or else until one shows all terms of the loss."""
-        examples, failure = batch.of_all_ranks(), None
-        if batch.ranks.rank == 0:
-            try:
-                with (
-                    contextlib.suppress(InputError),  # a model that cannot be copied
-                    contextlib.closing(make_probe(examples)) as probe,
-                ):
-                    self._learn(probe, sizes, batch.loss.is_stated, is_settled)
-            except NotExact as reason:
-                failure = reason.with_traceback(None)
-        state, failure = batch.ranks.gather("the probe", (self.state(), failure))[0]
-        self.load(state)
-        if failure is not None:
-            raise failure
+
+        def learn(probe: Probe) -> None:
+            self._learn(probe, sizes, batch.loss.is_stated, is_settled)
+
+        self._on_first_rank(learn, batch, make_probe)
 
     def probe_reports(self, batch: Batch, make_probe: MakeProbe) -> None:
         """Before an evaluation, whose batches are merged by the rules even on one device."""
@@ -135,6 +131,7 @@ class DividedLoss:
             "edits_examples": self._edits_examples,
             "is_lenient": self.is_lenient,
             "seen": sorted(self._seen),
+            "uniform": self._uniform,
             "settings": [self._settings, self._n_changes],
             "lead": [*self._lead, self._lead_counts_examples, self._unit],
             "tolerance": self.weighting.tolerance,
@@ -146,13 +143,55 @@ class DividedLoss:
     def load(self, state: dict[str, Any]) -> None:
         self.start, self.has_probed = state["start"], state["has_probed"]
         self.is_lenient, self._edits_examples = state["is_lenient"], state["edits_examples"]
-        self._seen = set(state["seen"])
+        self._seen, self._uniform = set(state["seen"]), state["uniform"]
         self._settings, self._n_changes = state["settings"]
         form, positions, self._lead_counts_examples, self._unit = state["lead"]
         self._lead = Lead(form, tuple(positions))
         weighting = self.weighting
         weighting.rules = {key: [Rule(*own) for own in old] for key, old in state["rules"].items()}
         weighting.pooled, weighting.uneven = set(state["pooled"]), set(state["uneven"])
+
+    def _on_first_rank(
+        self, learn: Callable[[Probe], None], batch: Batch, make_probe: MakeProbe
+    ) -> None:
+        examples, failure = batch.of_all_ranks(), None
+        if batch.ranks.rank == 0:
+            try:
+                with (
+                    contextlib.suppress(InputError),  # a model that cannot be copied
+                    contextlib.closing(make_probe(examples)) as probe,
+                ):
+                    learn(probe)
+            except NotExact as reason:
+                failure = reason.with_traceback(None)
+        state, failure = batch.ranks.gather("the probe", (self.state(), failure))[0]
+        self.load(state)
+        if failure is not None:
+            raise failure
+
+    def _probe_labels(self, batch: Batch, make_probe: MakeProbe) -> None:
+        """Once for each column of labels, when a batch first has two values of it."""
+
+        def learn(probe: Probe) -> None:
+            for sample in probe.contrasts(batch.sizes, positions):
+                try:
+                    found = probe.measure(sample, self.weighting)
+                except NotExact:  # forward may need its examples in an order
+                    continue
+                if found is None or found.passes[0].n_examples < len(sample.examples):
+                    continue  # what did fit is one example twice
+                if all(map(_is_finite, found.passes)):  # so few may leave a count at 0
+                    self._raise_failures(found)
+
+        positions, uniform = find_contrasts(batch, self._uniform)
+        if positions:
+            self._on_first_rank(learn, batch, make_probe)
+        self._uniform = uniform
+
+    def _raise_failures(self, found: Finding) -> None:
+        for failure in found.failures:
+            if not (self.is_lenient and isinstance(failure, BESIDE_THE_LOSS)):
+                raise failure
 
     def _planned(self, job: Job, scale: float) -> tuple[Job, Factor | None]:
         if self.start == BY_EXAMPLES:
@@ -219,9 +258,7 @@ class DividedLoss:
             self.has_probed = True
             self._edits_examples |= probe.passes.edits_examples
             self.weighting.rules |= found.rules
-            for failure in found.failures:
-                if not (self.is_lenient and isinstance(failure, BESIDE_THE_LOSS)):
-                    raise failure
+            self._raise_failures(found)
             merged = self.weighting.merge([whole])
             self._seen |= _traits(parts, merged, found.has_written) | whole.functions
             is_blind = LOSS in whole.terms and any(merged.is_zero.values() or [True])
@@ -314,6 +351,11 @@ def _traits(reports: list[Report], merged: Merged, has_written: bool) -> set[str
         if not _are_regular(report, reports[0]):
             traits.add("irregular scalars inside")
     return traits
+
+
+def _is_finite(report: Report) -> bool:
+    terms = itertools.chain(*report.terms.values())
+    return all(math.isfinite(term.value * term.coefficient) for term in terms)
 
 
 def _are_regular(a: Report, b: Report) -> bool:

@@ -110,6 +110,15 @@ class Probe:
             return []
         return [self._sample(CpuDevice(), 0, _EXAMPLES_FOR_PAIRS)]
 
+    def contrasts(self, sizes: Sequence[int], positions: Sequence[int]) -> list[Sample]:
+        """The first example, twice, with each of those: its share then differs in every pass."""
+        device, first = self._device, self._examples[0]
+        if sizes[0] < 3 and is_gpu(device):
+            if self._is_half:
+                return []
+            device = CpuDevice()
+        return [Sample(device, [first, first, self._examples[i]], 1) for i in positions]
+
     def measure(self, sample: Sample, weighting: Weighting) -> Finding | None:
         """None where nothing can be told: the step itself will say what is wrong.
 

@@ -289,6 +289,36 @@ def hardest_later(self, y, t):
     return F.mean(losses[self.xp.argsort(-losses.array)[:n_kept]])
 
 
+def balanced(self, y, t):
+    """Each class of the batch weighs the same."""
+    if t.ndim == 2:
+        t = t.argmax(axis=1)
+    counts = (t[:, None] == self.xp.arange(3)).sum(axis=0)
+    weights = len(t) / (counts > 0).sum() / self.xp.maximum(counts, 1)
+    return F.softmax_cross_entropy(y, t, class_weight=weights.astype("f"))
+
+
+def balancing(labels, batch_size, encode=np.int32):
+    """``labels`` are those of the first batch."""
+
+    def data():
+        rows = labelled(4 * batch_size)
+        rows[:batch_size] = [(x, int(t)) for (x, _), t in zip(rows, labels, strict=False)]
+        return InOrder((x, encode(t)) for x, t in rows)
+
+    return Case(with_loss(balanced), data, batch_size, way=WHOLE)
+
+
+def over_a_bare_count(self, y, t):
+    """It is 0 / 0 for the first example alone, but for no shard."""
+    mask = (t > 0).astype("f")
+    return F.sum(F.sum(y**2, axis=1) * mask) / mask.sum()
+
+
+def all_but_the_first():
+    return InOrder((x, np.int32(i > 0)) for i, (x, _) in enumerate(labelled(64)))
+
+
 WHOLE = "divided network"
 CASES = {
     "coupled": Case(Coupled, way=WHOLE),
@@ -311,6 +341,12 @@ CASES = {
     "terms in a global": Case(with_loss(through_a_global), way=WHOLE),
     "coupling from 0": Case(with_loss(warmed_up, n_steps=0), between=count_steps, way=WHOLE),
     "hardest, later": Case(with_loss(hardest_later, n_steps=0), between=count_steps, way=WHOLE),
+    "balanced, one class first": balancing("0" * 8, 8),
+    "balanced, one-hot": balancing("0" * 8, 8, lambda t: np.eye(3, dtype="f")[t]),
+    "balanced, classes in turn": balancing("01" * 8, 16),
+    "balanced, one rare example": balancing("0" * 39 + "1", 40),
+    "balanced, shards of two": balancing("0101", 4),
+    "bare count": Case(with_loss(over_a_bare_count), all_but_the_first, batch_size=16),
     "running mean": Case(RunningMean),
     "counter": Case(CountsCalls),
     "examples edited in place": Case(
