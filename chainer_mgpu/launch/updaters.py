@@ -78,7 +78,8 @@ class _Updater(OurUpdater):
             _multiply_gradients(self.get_optimizer("main"), n_devices)
             context.tell(
                 f"The script adds up the gradients of {n_devices} devices, so its step stays "
-                f"{n_devices} times the mean gradient."
+                f"{n_devices} times the mean gradient. A loss that is no mean over the examples "
+                f"keeps its step only on {n_devices} devices."
             )
 
 
