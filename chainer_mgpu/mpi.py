@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from chainer_mgpu._runtime.findings import pip_command
 from chainer_mgpu._runtime.ranks import Communicator, abort, abort_on_uncaught_error
 from chainer_mgpu.errors import InputError
 
@@ -25,9 +26,10 @@ def world() -> Communicator:
             else "an MPI library, from your distribution or with `pip install mpich`"
         )
         cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        install = pip_command("install", "mpi4py")
         raise InputError(
-            f"MPI is not available ({cause}). Install mpi4py (`python run.py --setup mpi`, or "
-            f"`pip install mpi4py`) and {library}. Then start the script with mpiexec."
+            f"MPI is not available ({cause}). Install mpi4py (`{install}`) "
+            f"and {library}. Then start the script with mpiexec."
         ) from None
     abort_on_uncaught_error(MPI.COMM_WORLD)
     return MPI.COMM_WORLD

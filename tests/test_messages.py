@@ -1,4 +1,4 @@
-"""An installed package has no docs or examples, so no message may point there."""
+"""An installed package has no docs, examples or run.py, so no message may point there."""
 
 import ast
 import re
@@ -20,7 +20,7 @@ def test_no_message_points_into_the_clone():
     for module, path in modules_of("chainer_mgpu"):
         for text in messages_in(path.read_text(encoding="utf-8")):
             if re.search(
-                r"\b(docs|examples)[/\\]|\b(train|eval|predict)\.py|-m chainer_mgpu", text
+                r"\b(docs|examples)[/\\]|\b(train|eval|predict|run)\.py|-m chainer_mgpu", text
             ):
                 found.append((module, text))
     assert found == []

@@ -38,7 +38,8 @@ def check_import(title: str) -> Finding:
         if other:
             text = f"Another {title}, at {other}, comes before the repaired one and {problem}"
             return Finding(Status.FAIL, title, text, _how_to_remove(name, other))
-        fix = f"In the chainer-mgpu folder, run: {pip_command('install', '--force-reinstall', '.')}"
+        again = pip_command("install", "--force-reinstall", "SOURCE")
+        fix = f"With the folder, wheel or URL that chainer-mgpu came from as SOURCE, run: {again}"
         return Finding(Status.FAIL, title, f"{title} {problem}", how_to_unblock(error) or fix)
     if other:
         text = f"Another {title} ({version}), at {other}, comes before the repaired one."

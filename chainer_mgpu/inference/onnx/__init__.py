@@ -20,7 +20,7 @@ def export(loaded: Any, path: Path, network_only: bool = False) -> None:
             importlib.import_module(name)
         except ImportError as error:
             install = pip_command("install", "onnx", "onnxruntime")
-            fix = how_to_unblock(error) or f"Run python run.py --setup onnx, or: {install}"
+            fix = how_to_unblock(error) or f"Run: {install}"
             raise InputError(
                 f"Exporting needs {name}, which cannot be imported ({error}). {fix}"
             ) from None
