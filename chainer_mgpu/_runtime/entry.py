@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import difflib
 import io
 import os
 import sys
@@ -20,6 +21,21 @@ _SECONDS_FOR_RANK_0_TO_SPEAK = 2.0
 
 class OneLineParser(argparse.ArgumentParser):
     """Refuses a bad flag in one line, without a page of usage."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            raise InputError(f"unrecognized arguments: {' '.join(unknown)}. {self._hint(unknown)}")
+        return parsed
+
+    def _hint(self, unknown: list[str]) -> str:
+        known = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+        for word in unknown:
+            name = word.lstrip("-").partition("=")[0]
+            nearest = difflib.get_close_matches(name, known, n=1)
+            if word.startswith("-") and nearest:
+                return f"Did you mean --{nearest[0]}?"
+        return "See --help."
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.rstrip('.')}. See --help.")

@@ -55,6 +55,10 @@ def test_labels_of_both_kinds_need_the_task(boxes, capsys):
     [
         ("train {classes} --tile 128", "--tile is not for --task classify"),
         ("train {classes} --data {classes}", "Give only one"),
+        ("train {classes} --epochs 3", "arguments: --epochs 3. Did you mean --epoch?"),
+        ("train {classes} --batch-size=3", "Did you mean --batchsize?"),
+        ("train {classes} --zzz", "arguments: --zzz. See --help."),
+        ("check-data {classes} size", "arguments: size. See --help."),
         ("train missing", "missing"),
         ("trian", "no command 'trian'"),
         ("predict {classes}", "name the result folder, and then pictures"),
