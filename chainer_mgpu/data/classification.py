@@ -184,7 +184,8 @@ def _read_images(tree: Tree) -> tuple[str, list[Item], set[str]]:
     raise InputError(
         f"{tree.name}: has {len(tree.images):,} pictures, but no class folders, IDX files, "
         f"or list that names them{aside}. Put each class in its own folder, or add a "
-        "labels.csv with lines such as: images/001.jpg,cat"
+        'labels.csv with lines such as "images/001.jpg,cat". To find objects instead, train a '
+        "detector on the folder that also holds their boxes."
     )
 
 

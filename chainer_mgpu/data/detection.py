@@ -142,7 +142,7 @@ class DetectionSource:
             raise InputError(
                 f"{tree.name}: has {len(tree.images):,} pictures but no labels in one of these "
                 f"formats: {join_few(BOX_READERS)}{aside}. Give the folder that holds both the "
-                "pictures and their labels."
+                "pictures and their labels. For a folder of class folders, train a classifier."
             )
         self.format, labels = self._read(formats)
         self.records = self._assign_splits(labels)

@@ -49,10 +49,7 @@ def _task_of_labels(data: str) -> str:
         except InputError as error:
             if box_formats:
                 return "detect"
-            raise InputError(
-                f"{error} To find objects instead, give a folder that also holds their boxes; "
-                "--task detect says which kinds are read."
-            ) from None
+            raise InputError(f"{error} --task detect says which kinds of box are read.") from None
     if not box_formats:
         return "classify"
     if len(classes.label_names) < 2 or tree.problems.errors:

@@ -70,6 +70,13 @@ def test_bad_input_gets_one_line(classes, words, message, capsys):
     assert message in line
 
 
+def test_data_for_the_other_task_names_that_task(boxes, classes, capsys):
+    assert command("train", classes, task="detect", **COMMON) == 2
+    assert "train a classifier" in capsys.readouterr().err
+    assert command("train", boxes / "JPEGImages", task="classify", **COMMON) == 2
+    assert "train a detector on the folder that also holds" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("0,1", marks=pytest.mark.gpu(2))])
 def test_a_run_goes_on_through_every_way_in(boxes, devices):
     options = {**DETECTOR, "devices": devices, "warmup": 0, "step": 99}
