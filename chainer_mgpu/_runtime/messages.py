@@ -59,6 +59,11 @@ def join_few(items: Iterable[str], limit: int = 8) -> str:
     return ", ".join(items[:limit]) + rest
 
 
+def count_of(number: int, noun: str) -> str:
+    """Such as "1 picture" and "1,200 pictures"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 

@@ -17,7 +17,7 @@ from chainer_mgpu._results.trained import describe_model
 from chainer_mgpu._runtime.arguments import check_whole_number
 from chainer_mgpu._runtime.files import make_folder, write_json
 from chainer_mgpu._runtime.flag_types import whole_number
-from chainer_mgpu._runtime.messages import printable
+from chainer_mgpu._runtime.messages import count_of, printable
 from chainer_mgpu._scoring.sharing import fit_to_share
 from chainer_mgpu.classification.evaluator import probabilities_of
 from chainer_mgpu.classification.transform import resize
@@ -126,10 +126,13 @@ def detect_files(
     for image, place in zip(document["images"], places, strict=True):
         image.update(place)
     write_json(out / PREDICTIONS, document)
-    unit = "pictures and frames" if any(map(is_video, files)) else "pictures"
+    found = count_of(len(document["annotations"]), "object")
+    searched = count_of(len(predictions), "picture")
+    if any(map(is_video, files)):
+        searched += " and frames"
     print(
-        f"Found {len(document['annotations'])} objects in {len(predictions)} {unit} with "
-        f"{detector.path}. The results are in {out}."
+        f"Found {found} in {searched} with {detector.path}, at --score-thresh "
+        f"{detector.model.score_thresh:g}. The results are in {out}."
     )
     if writer is not None:
         print(

@@ -88,7 +88,9 @@ class Detector(trainable.Scorable, TrainedDetector):
             finally:
                 evaluator.finalize()
         about = {**experiment.describe_model(self.path), "data": root, "split": split}
-        return out, detection.write_report(out, results, self.label_names, dataset, about)
+        tables = detection.write_report(out, results, self.label_names, dataset, about)
+        own = f"The model's own threshold is {self.score_thresh:g}"
+        return out, f"{tables}\n\n{own}. To predict with another, pass --score-thresh."
 
 
 def make_parser(description: str | None = None) -> experiment.ArgumentParser:

@@ -53,7 +53,7 @@ def test_a_detectors_figures_are_those_worked_out_on_paper(tmp_path):
     )
     truth = np.float32([box(0), box(1), box(2), box(3)]), np.int32([0, 1, 1, 0])
     result = ImageResult((100, 100), found, *truth, np.array([0, 0, 0, 1], bool))
-    assert "--score-thresh 0.2:" in detection.write_report(tmp_path, [result], NAMES, Pictures())
+    assert "threshold 0.2 gives" in detection.write_report(tmp_path, [result], NAMES, Pictures())
     metrics = read_json(tmp_path / "metrics.json")
     first, second = metrics["thresholds"]["classes"].values()
     at = metrics["thresholds"]["values"].index(0.2)

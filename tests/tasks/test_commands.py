@@ -117,3 +117,14 @@ def test_dropped_pictures_get_the_newest_model_of_their_kind(boxes, classes, cap
     assert [path.parent.name for path in Path().glob("**/predictions")] == ["new"]
     assert command(*dropped, "result/old", photo, **QUICK) == 0
     assert Path("result/old/predictions").is_dir()
+
+
+def test_eval_and_predict_say_which_threshold_is_in_use(boxes, capsys):
+    assert command("train", boxes, out="d", iteration=1, **DETECTOR) == 0
+    own = Detector.load("d").score_thresh
+    assert command("eval", "d", **QUICK) == 0
+    assert f"The model's own threshold is {own:g}." in capsys.readouterr().out
+    photo = boxes / "JPEGImages/val_000.jpg"
+    assert command("predict", "d", photo, score_thresh=0.99, **QUICK) == 0
+    said = f"Found 0 objects in 1 picture with {Path('d/model.npz')}, at --score-thresh 0.99."
+    assert said in capsys.readouterr().out

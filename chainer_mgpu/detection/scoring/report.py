@@ -118,8 +118,8 @@ def _advice(thresholds: ThresholdScores) -> str:
     if thresholds.threshold is None:
         return "No true object was found at any threshold, so there is none to recommend."
     return (
-        f"Use --score-thresh {thresholds.threshold:g}: it gives the highest mean F1 on these "
-        "pictures. Each class then scores:"
+        f"The threshold {thresholds.threshold:g} gives the highest mean F1 on these pictures. "
+        "Each class then scores:"
     )
 
 
