@@ -26,7 +26,9 @@ _NOT_COMPARED = (
     "label_names",
     "alphabet",
     "task",
+    "default_model",
 )
+_NOT_FLAGS = ("crop", "count_empty")  # a run works them out
 _LONGEST_VALUE = 40
 
 
@@ -107,7 +109,8 @@ def format_comparison(results: Sequence[Result]) -> str:
 
     marks = list(dict.fromkeys(result.validation for result in results if result.validation))
     flags = _differing_flags(results)
-    rows = [["run", "score", "best", "at", "last", "iterations", *map(flag_of, flags)]]
+    headings = [name if name in _NOT_FLAGS else flag_of(name) for name in flags]
+    rows = [["run", "score", "best", "at", "last", "iterations", *headings]]
     for result in sorted(results, key=rank):
         score = result.key.removeprefix("validation/main/") or "-"
         if len(marks) > 1 and result.validation:

@@ -188,6 +188,16 @@ def test_compare_shows_devices_as_they_are_typed(pictures, tmp_path, capsys):
     assert [line.split()[-1] for line in lines] == ["--devices", "cpu,cpu", "0,1"]
 
 
+def test_compare_shows_no_flag_that_cannot_be_typed(tmp_path, capsys):
+    worked_out = {"default_model": "fpn-resnet18", "crop": "192x192", "count_empty": True}
+    for name, settings in {"a": {"lr": 1}, "b": {"lr": 2, **worked_out}}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "settings.json").write_text(json.dumps(settings))
+    assert cli.main(["compare", str(tmp_path)]) == 0
+    headings = capsys.readouterr().out.splitlines()[0].split()
+    assert headings[6:] == ["--lr", "crop", "count_empty"]
+
+
 def test_compare_names_a_folder_with_no_run(tmp_path, capsys):
     assert cli.main(["compare", str(tmp_path)]) == 2
     assert f"{tmp_path} holds no run" in capsys.readouterr().err
