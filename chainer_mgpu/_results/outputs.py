@@ -36,15 +36,19 @@ MODEL = "model.npz"
 BEST_MODEL = "best_model.npz"
 LOG = "log"
 GENERATED_DATA = "generated-data"
-_IS_VALID: dict[str, Callable[[Any], bool]] = {  # people edit these, to rename or to move things
-    "data": lambda value: isinstance(value, str | None),
-    "model": lambda value: isinstance(value, str),
-    "size": is_size,
-    "label_names": lambda value: (
-        isinstance(value, list)
-        and all(isinstance(name, str) for name in value)
-        and len(value) == len(set(value))
-    ),
+
+
+def _are_names(value: Any) -> bool:
+    is_texts = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return is_texts and len(value) == len(set(value))
+
+
+# People edit these, to rename or to move things. Each has its check, and what passes it.
+_EDITED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "data": (lambda value: isinstance(value, str | None), "the data's path in quotes"),
+    "model": (lambda value: isinstance(value, str), "the run's --model in quotes"),
+    "size": (is_size, 'the size as in 300 or "640x384"'),
+    "label_names": (_are_names, 'a different name for each class, as in ["cat", "dog"]'),
 }
 
 
@@ -169,10 +173,13 @@ def read_settings(result: str | os.PathLike[str], needs: Sequence[str] = ()) -> 
         ) from None
     settings = settings if isinstance(settings, dict) else {}
     for key in needs:
-        if key not in settings or not _IS_VALID.get(key, lambda _: True)(settings[key]):
+        if key not in settings:
             raise InputError(
                 f'{path} has no usable "{key}". Name the --out folder of a run on pictures.'
             )
+        is_valid, wanted = _EDITED.get(key, (None, ""))
+        if is_valid and not is_valid(settings[key]):
+            raise InputError(f'{path} has no usable "{key}". Write {wanted}.')
     return settings
 
 

@@ -1,5 +1,6 @@
 """chainer-mgpu train, eval and predict."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -128,3 +129,14 @@ def test_eval_and_predict_say_which_threshold_is_in_use(boxes, capsys):
     assert command("predict", "d", photo, score_thresh=0.99, **QUICK) == 0
     said = f"Found 0 objects in 1 picture with {Path('d/model.npz')}, at --score-thresh 0.99."
     assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("edit", "advice"),
+    [({"size": "64"}, "as in 300"), ({"label_names": ["a", "a"]}, "a different name for each")],
+)
+def test_a_wrongly_edited_setting_is_told_its_form(edit, advice, capsys):
+    settings = {"task": "detect", "model": "ssd-tiny", "size": 64, "label_names": ["a", "b"]}
+    Path("settings.json").write_text(json.dumps(settings | edit))
+    assert command("export", ".") == 2
+    assert advice in capsys.readouterr().err
