@@ -1,4 +1,4 @@
-"""Muon for the new hidden convolutions, and Adam for the rest.
+"""Muon for the hidden convolutions, and Adam for the rest.
 
 Muon (Jordan and others, 2024) evens out the singular values of a kernel's momentum, so that a step
 goes as far in the rare directions as in the common ones. Here it works on blocks of 64 output
@@ -21,21 +21,30 @@ _MOMENTUM = 0.9
 _STEP_SIZE = 0.2  # the root mean square of a step at rate 1, which is about Adam's
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)  # of Muon's Newton-Schulz iteration
 _ROUNDS = 4
-_BACKBONE_RATE, _OUTPUT_RATE = 0.15, 3.0  # as multiples of the optimizer's
+# As multiples of the optimizer's rate.
+_BACKBONE_KERNEL_RATE, _BACKBONE_RATE, _OUTPUT_RATE = 0.3, 0.15, 3.0
 
 
 def use_muon(optimizer: chainer.optimizers.Adam, model: Any) -> None:
     """Call it after ``optimizer.setup``. Both kinds of rule follow the optimizer's ``alpha``."""
     for link in model.links():
         if isinstance(link, Hidden):
-            rule = MuonRule(optimizer.hyperparam)
-            rule.use_fp32_update(link.conv.W.update_rule._use_fp32_update)
-            link.conv.W.update_rule = rule
+            _give_muon(link.conv.W, optimizer, 1.0)
     for param in model.extractor.resnet.params():
-        param.update_rule.hyperparam.eta = _BACKBONE_RATE
+        if param.ndim == 4:
+            _give_muon(param, optimizer, _BACKBONE_KERNEL_RATE)
+        else:
+            param.update_rule.hyperparam.eta = _BACKBONE_RATE
     for param in (model.head.classes.W, model.head.distances.W):
         param.update_rule.hyperparam.eta = _OUTPUT_RATE
     optimizer.add_hook(find_steps, name="find_steps", timing="pre")
+
+
+def _give_muon(param: chainer.Parameter, optimizer: chainer.Optimizer, rate: float) -> None:
+    rule = MuonRule(optimizer.hyperparam)
+    rule.hyperparam.eta = rate
+    rule.use_fp32_update(param.update_rule._use_fp32_update)
+    param.update_rule = rule
 
 
 class MuonRule(chainer.UpdateRule):
@@ -57,7 +66,8 @@ class MuonRule(chainer.UpdateRule):
     def update_core(self, param: chainer.Parameter) -> None:
         whitening, direction = self.step
         del self.step
-        scaled = whitening * (self.hyperparam.alpha * _STEP_SIZE * math.sqrt(direction.shape[2]))
+        rate = self.hyperparam.alpha * self.hyperparam.eta
+        scaled = whitening * (rate * _STEP_SIZE * math.sqrt(direction.shape[2]))
         param.array -= (scaled @ direction).reshape(param.shape)
 
 
