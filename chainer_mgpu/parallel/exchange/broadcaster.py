@@ -55,23 +55,26 @@ class Broadcaster:
         # Gathering takes a snapshot, so forward may write to the arrays while the copies run.
         later = {k: self._gather(k, arrays) for k in numbers[n_urgent:]}
         _announce(dict(enumerate(urgent)), tell, sends_events)
-        if threads is not None:
-            copier = transfer.Copier(self._device, overlap=True)
-            copier.follow_current_stream()
-            threads.start(functools.partial(self._send, later, copier, tell, sends_events))
+        if threads is None:
+            return
+        # Launched here: the exchange thread would wait for the interpreter until forward has ended.
+        copier = transfer.Copier(self._device, overlap=True)
+        copier.follow_current_stream()
+        downloads = {k: copier.download_followed(flat, self._hosts[k]) for k, flat in later.items()}
+        if sends_events:
+            _announce(downloads, tell, sends_events)
+            threads.start(functools.partial(_release, downloads))
+        else:
+            threads.start(functools.partial(_announce, downloads, tell, sends_events))
 
     def _gather(self, k: int, arrays: list[Array | None], out: np.ndarray | None = None) -> Array:
         bucket = self._layout.state[k]
         return transfer.gather(bucket, bucket.pick(arrays), self._device, out)
 
-    def _send(
-        self, flats: dict[int, Array], copier: transfer.Copier, tell: Tell, sends_events: bool
-    ) -> None:
-        downloads = {k: copier.download_followed(flat, self._hosts[k]) for k, flat in flats.items()}
-        flats.clear()
-        _announce(downloads, tell, sends_events)
-        for k in list(downloads):
-            downloads.pop(k).wait()  # and its memory goes back to the pool
+
+def _release(downloads: dict[int, transfer.Download]) -> None:
+    for k in list(downloads):
+        downloads.pop(k).wait()  # and its memory goes back to the pool
 
 
 def _announce(downloads: dict[int, transfer.Download], tell: Tell, sends_events: bool) -> None:
