@@ -38,7 +38,7 @@ ROWS = {
         "ways",
         "batchnorm_choice",
         "divided divided_loss retries",
-        "probe step",
+        "probe probe_labels step",
         "batch between_ranks weighting workers",
         "rules",
         "contained options replica update",
