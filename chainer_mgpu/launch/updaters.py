@@ -15,7 +15,7 @@ from chainer.dataset import concat_examples
 from chainer_mgpu._cuda.devices import describe
 from chainer_mgpu.errors import InputError
 from chainer_mgpu.launch import context as contexts
-from chainer_mgpu.launch import loading
+from chainer_mgpu.launch import loading, summing
 from chainer_mgpu.launch.context import Context
 from chainer_mgpu.launch.patching import replace
 from chainer_mgpu.launch.placement import copies_following
@@ -34,6 +34,9 @@ def install() -> None:
 
 class _Updater(OurUpdater):
     """Ours, on the devices of the command line. It takes our keywords too."""
+
+    _n_to_check = 0  # the script's devices, until it is known how they add up on ours
+    _unsaved_attributes = ("_n_to_check",)  # type: ignore[assignment]
 
     def _has_own_core(self) -> bool:
         return type(self).update_core not in (OurUpdater.update_core, _StockOrOurs.update_core)
@@ -75,12 +78,22 @@ class _Updater(OurUpdater):
             options = {"shard_weight": len, "check": False, "sync_batchnorm": False} | options
         self._start(stock_name, iterator, optimizer, **options)
         if self.reduction == "mean":
-            _multiply_gradients(self.get_optimizer("main"), n_devices)
+            summing.multiply_gradients(self.get_optimizer("main"), n_devices)
+            self._n_to_check = n_devices
             context.tell(
-                f"The script adds up the gradients of {n_devices} devices, so its step stays "
-                f"{n_devices} times the mean gradient. A loss that is no mean over the examples "
-                f"keeps its step only on {n_devices} devices."
+                f"The script adds up the gradients of {n_devices} devices. Its step stays."
             )
+
+    def _next_batch(self) -> Any:
+        batch = super()._next_batch()
+        if self._n_to_check:
+            is_a_sum = summing.is_a_sum(self, batch, self._n_to_check)
+            if is_a_sum:
+                summing.stop_multiplying(self.get_optimizer("main"))
+                self.reduction, self._shard_weight = "summed_loss", None
+            if is_a_sum is not None:
+                self._n_to_check = 0
+        return batch
 
 
 def _stock_or_ours(name: str) -> Any:
@@ -260,13 +273,3 @@ def _rescale_for_summed_gradients(optimizer: Any, n_devices: int) -> None:
         return
     setattr(optimizer, name, value)
     warnings.warn(f"MultiprocessParallelUpdater sets optimizer.{name} to {value}.", stacklevel=3)
-
-
-def _multiply_gradients(optimizer: Any, factor: int) -> None:
-    def sum_of_devices(optimizer: Any) -> None:
-        for param in {id(param): param for param in optimizer.target.params(False)}.values():
-            if param.grad is not None:
-                param.grad *= factor
-
-    optimizer.add_hook(sum_of_devices, "sum_of_devices", "pre")
-    optimizer._hookable._pre_update_hooks.move_to_end("sum_of_devices", last=False)

@@ -1,5 +1,6 @@
 """Under ``run``, Chainer's two parallel updaters take the steps that they take in Chainer."""
 
+import json
 import sys
 
 import chainer
@@ -200,3 +201,41 @@ def test_a_parallel_updater_with_its_own_core_keeps_its_step_and_resumes(devices
     assert result.stdout == ("@cupy:0 @cupy:1\n" if devices == "0,1" else "@numpy @numpy\n")
     expected, found = np.load(tmp_path / "alone.npy"), np.load(tmp_path / "ours.npy")
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+OTHER_LOSSES = """
+    class Model(L.Linear):
+        def forward(self, x, t):
+            errors = F.square(super().forward(x)[:, 0] - t)
+            return F.sum(errors) / len(x) ** float(sys.argv[1])
+
+    model = Model(2, 1, initialW=np.float32([[1, 2]]))
+    optimizer = chainer.optimizers.MomentumSGD().setup(model)
+    batches = SerialIterator(POINTS, 6, shuffle=False)
+    updater = training.ParallelUpdater(batches, optimizer, devices={"main": -1, "b": -1, "c": -1})
+    training.Trainer(updater, (int(sys.argv[2]), "iteration"), "out").run()
+    print(model.W.array.tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("power", "first", "then"),
+    [
+        (0, "cpu", "cpu,cpu"),
+        (1, "cpu,cpu,cpu", "cpu"),
+        pytest.param(0, "0,1", "0,1", marks=pytest.mark.gpu(2)),
+    ],
+)
+def test_a_sum_or_a_mean_keeps_its_step_on_another_number_of_devices(power, first, then, tmp_path):
+    script = write_script(tmp_path, OTHER_LOSSES)
+    stock = start([sys.executable, script, power, 4], tmp_path)
+    start([*RUN, "--devices", first, script, power, 2], tmp_path)
+    ours = start([*RUN, "--resume", "--devices", then, script, power, 4], tmp_path)
+    assert "at iteration 2" in ours.stderr
+    np.testing.assert_allclose(json.loads(ours.stdout), json.loads(stock.stdout), 1e-5)
+
+
+def test_a_loss_that_is_neither_a_mean_nor_a_sum_needs_the_scripts_number(tmp_path):
+    script = write_script(tmp_path, OTHER_LOSSES)
+    result = start([*RUN, "--devices", "cpu,cpu", script, 0.5, 1], tmp_path, exit_code=2)
+    assert "neither a mean nor a sum" in result.stderr
