@@ -88,7 +88,7 @@ class Model:
 
 
 _ON_CPUS = Recipe(
-    2800, 8, 2e-3, min_epoch=5, freeze=3, crop=CPU_CROP, most_pixels=CPU_PIXELS, n_validations=3
+    3100, 8, 2e-3, min_epoch=5, freeze=3, crop=CPU_CROP, most_pixels=CPU_PIXELS, n_validations=3
 )
 _ON_GPUS = Recipe(6000, 32, 2e-3, min_epoch=50, freeze=2, crop=320, most_pixels=800**2)
 _PUBLISHED = Recipe(120_000, 32, 1e-3, augment="full", warmup=0, step=(2 / 3, 5 / 6), adam=False)

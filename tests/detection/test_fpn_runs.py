@@ -148,7 +148,7 @@ def default_model(data, out):
 
 def test_gpus_get_a_longer_run_and_a_run_keeps_its_choices_on_another_machine(data, monkeypatch):
     on_cpus, _ = prepared(data)
-    assert (on_cpus.batchsize, on_cpus.iteration, on_cpus.freeze) == (8, 2800, 3)
+    assert (on_cpus.batchsize, on_cpus.iteration, on_cpus.freeze) == (8, 3100, 3)
     started = Detector.train(data, out="out", devices="cpu", workers="thread,0", iteration=1)
 
     monkeypatch.setattr(detector_defaults, "is_gpu", lambda device: True)
