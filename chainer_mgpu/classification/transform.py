@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageStat
 
 from chainer_mgpu.errors import InputError
 
@@ -31,9 +31,15 @@ def _resize_at_random(pixels: np.ndarray, size: int, flip: bool) -> np.ndarray:
     image = Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR, box)
     if flip and uniform() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    for quality in (ImageEnhance.Brightness, ImageEnhance.Contrast):
-        image = quality(image).enhance(uniform(0.8, 1.2))
-    return _to_chw(image)
+    image = _scale_levels(image, uniform(0.8, 1.2), around=0)
+    grey = int(ImageStat.Stat(image.convert("L")).mean[0] + 0.5)
+    return _to_chw(_scale_levels(image, uniform(0.8, 1.2), around=grey))
+
+
+def _scale_levels(image: Image.Image, gain: float, around: int) -> Image.Image:
+    """``ImageEnhance`` rounds otherwise from Pillow 13 on, which would change a resumed run."""
+    levels = around + np.float32(gain) * np.arange(-around, 256 - around, dtype=np.float32)
+    return image.point(levels.clip(0, 255).astype(np.uint8).tolist() * 3)
 
 
 def _to_chw(image: Image.Image) -> np.ndarray:
