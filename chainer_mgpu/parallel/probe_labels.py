@@ -12,10 +12,12 @@ import zlib
 from typing import Any
 
 import numpy as np
+from chainer.backends import cuda
 
 from chainer_mgpu.parallel.batch import Batch
 
 _Row = dict[str, Any]  # an example's digests, by column
+_NUMBERS = np.ndarray, cuda.ndarray, np.generic, numbers.Real
 
 
 def find_contrasts(batch: Batch, columns: list[str] | None) -> tuple[list[int], list[str] | None]:
@@ -48,7 +50,7 @@ def _may_be_labels(column: str, rows: list[_Row]) -> bool:
 
 
 def _digests(example: Any, columns: list[str] | None) -> _Row:
-    """An integer stands for itself. Arrays on a GPU are left out, as the host would wait."""
+    """An integer stands for itself."""
     if isinstance(example, tuple):
         example = dict(enumerate(example))
     if not isinstance(example, dict):
@@ -56,9 +58,9 @@ def _digests(example: Any, columns: list[str] | None) -> _Row:
     row: _Row = {}
     for key, value in example.items():
         is_wanted = columns is None or str(key) in columns
-        if not (is_wanted and isinstance(value, np.ndarray | np.generic | numbers.Real)):
+        if not (is_wanted and isinstance(value, _NUMBERS)):
             continue
-        array = np.asarray(value)
+        array = np.asarray(cuda.to_cpu(value) if isinstance(value, cuda.ndarray) else value)
         if array.size == 1 and array.dtype.kind in "biu":
             row[str(key)] = int(array.item())
         else:

@@ -1,6 +1,7 @@
 """The way that a step takes, what it says, and all that a step does besides its loss."""
 
 import copy
+import dataclasses
 import random
 
 import chainer
@@ -9,6 +10,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import training
+from chainer.backends import cuda
 from chainer.dataset import concat_examples
 from chainer.iterators import SerialIterator
 
@@ -615,3 +617,14 @@ def test_a_list_of_iterators_gives_one_step_on_all_their_batches(reduction):
     updater.finalize()
     assert updater.epoch == 1
     assert_close(state_of(model), state_of(reference))
+
+
+@pytest.mark.gpu(2)
+def test_labels_that_are_on_a_gpu_are_probed_too(tmp_path):
+    case = balancing("0" * 8, 8)
+    on_host = case.data()
+
+    def on_gpu():
+        return InOrder(tuple(cuda.to_gpu(np.asarray(a), 0) for a in row) for row in on_host)
+
+    assert_equals_stock(dataclasses.replace(case, data=on_gpu), "0,1", tmp_path)
