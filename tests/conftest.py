@@ -1,6 +1,7 @@
 import collections
 import os
 import random
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ UNDER_RIG = "CUDA_ON_CPU_DEVICES" in os.environ
 
 # RTX cards round float32 to ten bits, and these tests compare to twenty. It reaches children too.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+# A shell's background job ignores Ctrl-C, and the tests that send one would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
