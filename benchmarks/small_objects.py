@@ -1,8 +1,8 @@
 """Write large pictures with small marks, in YOLO format, on which to measure ``--tile``.
 
 python benchmarks/small_objects.py marks
-python examples/ssd/train.py --data marks --model ssd-tiny --tile 160 --iteration 500
-python examples/ssd/eval.py result/marks-ssd-tiny
+chainer-mgpu train marks --model ssd-tiny --tile 160 --iteration 500
+chainer-mgpu eval result/marks-ssd-tiny
 """
 
 import argparse
