@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import random
 import signal
@@ -89,6 +90,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs ../shared")
     return SHARED
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Recording a step collects garbage, which must not go through all of pytest's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
