@@ -192,7 +192,7 @@ def test_a_cuda_fault_at_any_launch_names_the_device(gpu, deferred):
     counts = cuda_on_cpu.counters()[gpu]
     n_launches = counts["kernel_launches"] + counts["library_calls"]
     updater.finalize()
-    for nth in {*range(1, n_launches, 7), *range(n_launches - 6, n_launches + 1)}:
+    for nth in {*range(1, n_launches, 4), *range(n_launches - 6, n_launches + 1)}:
         updater = warm_updater()
         cuda_on_cpu.fail_launch(gpu, nth, deferred=deferred)
         advice = "(cuDNN failed|CUDA_LAUNCH_BLOCKING)"
