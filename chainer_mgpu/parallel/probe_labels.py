@@ -60,7 +60,7 @@ def _digests(example: Any, columns: list[str] | None) -> _Row:
         is_wanted = columns is None or str(key) in columns
         if not (is_wanted and isinstance(value, _NUMBERS)):
             continue
-        array = np.asarray(cuda.to_cpu(value) if isinstance(value, cuda.ndarray) else value)
+        array = np.asarray(cuda.to_cpu(value))
         if array.size == 1 and array.dtype.kind in "biu":
             row[str(key)] = int(array.item())
         else:
